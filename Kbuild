@@ -1,0 +1,32 @@
+# SPDX-License-Identifier: GPL-2.0
+
+# Where the crates find their generated bindings.
+export RDMA_RW_RS_OBJ := $(abspath $(obj))
+
+ccflags-y := -I$(src) -I$(src)/include -I$(obj)
+
+obj-m += rdma_rw_rs.o
+rdma_rw_rs-y := lib.o verbs/shims.o stats/counters.o c_api/rust_exports.o
+
+RUSTFLAGS_lib.o := --crate-name rdma_rw_rs --emit=metadata=$(obj)/librdma_rw_rs.rmeta
+$(obj)/lib.o: $(obj)/bindings_generated.rs
+
+# For a crate that uses the library. Its object must also depend on lib.o.
+use_library := -L $(obj) --extern rdma_rw_rs
+
+include $(src)/scripts/Kbuild.rust
+
+# What the kernel crate does not bind: the RDMA headers, and the types that they embed.
+# bindgen gets the layout of ib_user_mad_reg_req wrong, and nothing here uses it.
+$(obj)/bindings_generated.rs: private bindgen_flags := \
+	--allowlist-file '.*/include/(uapi/)?rdma/.*' --allowlist-file '$(src)/.*' \
+	--allowlist-type 'ifla_vf_.*|tph_mem_type|irq_poll(_fn)?|iphdr|dim(_.*)?' \
+	--allowlist-type 'rdma_cgroup|rdmacg_device' --blocklist-type ib_user_mad_reg_req
+$(obj)/bindings_generated.rs: $(src)/bindings_helper.h FORCE
+	$(call if_changed_dep,bindgen)
+targets += bindings_generated.rs
+
+# The tests and their device, which no production build has.
+ifeq ($(RDMA_RW_RS_TESTS),y)
+include $(wildcard $(src)/kunit/*/Kbuild.inc)
+endif

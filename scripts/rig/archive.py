@@ -1,0 +1,86 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Debian's kernel packages. apt checks each one against the archive's signature."""
+
+import json
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from . import root
+from .cache import CACHE, fresh_directory, step
+from .progress import RigError, run_logged
+
+SERIES = os.environ.get("RDMA_RW_RS_SERIES", "7.3")
+_APT = CACHE / "apt"
+_APT_OPTIONS = [
+    f"-oDir::State::lists={root.inside(_APT)}/lists",
+    f"-oDir::Cache={root.inside(_APT)}",
+    "-oAPT::Sandbox::User=root",
+    "-oAcquire::Retries=3",
+]
+
+
+@dataclass(frozen=True)
+class Release:
+    """A point release for which the source, the headers and the binary all exist."""
+
+    name: str
+    package_version: str
+
+    @property
+    def directory(self) -> Path:
+        return CACHE / f"linux-{self.name.split('+')[0]}"
+
+    def unpack(self, packages: Sequence[str], into: Path) -> None:
+        downloads = fresh_directory(into.with_name(f"{into.name}.debs"))
+        wanted = [f"{package}={self.package_version}" for package in packages]
+        try:
+            _apt_get(["download", *wanted], cwd=root.inside(downloads))
+        except RigError as error:
+            raise RigError(
+                f"{error}\nIf Debian has dropped {self.name}, remove {_choice()} to pick again."
+            ) from None
+        for deb in downloads.iterdir():
+            extract = ["dpkg-deb", "-x", root.inside(deb), root.inside(into)]
+            root.run("unpack", extract, CACHE / "logs/unpack.log")
+            deb.unlink()
+        downloads.rmdir()
+
+
+def _choice() -> Path:
+    return CACHE / f"release-{SERIES}.json"
+
+
+def _apt_get(arguments: Sequence[str], cwd: str = "/") -> None:
+    argv = root.command(["apt-get", *_APT_OPTIONS, *arguments], cwd=cwd, network=True)
+    run_logged(f"apt-get {arguments[0]}", argv, CACHE / "logs/apt.log")
+
+
+def _versions(package: str) -> list[str]:
+    argv = root.command(["apt-cache", *_APT_OPTIONS, "show", package])
+    shown = subprocess.run(argv, capture_output=True, text=True, check=False).stdout
+    return re.findall(r"^Version: (\S+)", shown, re.MULTILINE)
+
+
+def _choose() -> None:
+    (_APT / "lists/partial").mkdir(parents=True, exist_ok=True)
+    _apt_get(["update", "--error-on=any"])
+    # apt-cache lists the newest first.
+    for version in _versions(f"linux-source-{SERIES}"):
+        name = f"{version.split('-')[0]}+deb13-amd64"
+        parts = ("headers", "modules", "binary-unsigned")
+        if all(version in _versions(f"linux-{part}-{name}") for part in parts):
+            _choice().write_text(json.dumps(asdict(Release(name, version))))
+            return
+    raise RigError(
+        f"Debian's backports have no complete Linux {SERIES}. Name another series in "
+        "RDMA_RW_RS_SERIES, or a kernel tree or tarball in RDMA_RW_RS_LINUX."
+    )
+
+
+def release() -> Release:
+    step(_choice(), SERIES, f"Looking for Linux {SERIES} in Debian's backports", _choose)
+    return Release(**json.loads(_choice().read_text()))

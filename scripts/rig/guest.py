@@ -1,0 +1,203 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Boots a guest, runs one command in it and judges the outcome."""
+
+import argparse
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from . import kernels, project, root, verdict
+from .cache import CACHE, CHECKOUT, step
+from .progress import RigError, child, last_lines
+
+_GUEST_SCRIPTS = CHECKOUT / "scripts/guest"
+_RUNS = CACHE / "runs"
+_KEEP_RUNS_SECONDS = 3 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    """The command's exit status."""
+    fault: str | None
+    """What went wrong with the kernel or the guest, whatever the command made of it."""
+    directory: Path
+    """Holds console.log and whatever the command left in $RESULTS."""
+
+
+def _directory(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a directory")
+    return Path(os.path.abspath(text))
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--kernel", choices=kernels.NAMES, default="stock", help="default: stock")
+    add("--force-mr", action="store_true", help="load ib_core with force_mr=1")
+    add("--icount", action="store_true", help="one CPU, on which a nanosecond is an instruction")
+    add("--c", action="store_true", help="modprobe gives the original consumers")
+    add("--iommu", action="store_true", help="add an IOMMU, and PCI functions behind it")
+    add("--share", type=_directory, action="append", default=[], metavar="DIR",
+        help="make DIR visible and writable at the same path")  # fmt: skip
+    add("--timeout", type=int, default=1800, metavar="SECONDS",
+        help="call it a hang after this long; 0 for never (default: 1800)")  # fmt: skip
+
+
+def _initramfs(build: project.Build) -> Path:
+    kernel = build.kernel
+    image = build.directory / "initramfs.cpio"
+    scripts = [_GUEST_SCRIPTS / "make-initramfs", _GUEST_SCRIPTS / "init"]
+    argv = [str(scripts[0]), root.inside(build.module_root(True)), kernel.release]
+    inputs = f"{[script.read_text() for script in scripts]} {kernel.image.stat().st_mtime_ns}"
+
+    def make() -> None:
+        log = build.directory / "initramfs.log"
+        root.run("initramfs", [*argv, root.inside(image)], log, shares=[CHECKOUT])
+
+    step(image, inputs, f"Making the {kernel.name} kernel's initramfs", make)
+    return image
+
+
+def _kvm_works(kernel: kernels.Kernel) -> bool:
+    """/dev/kvm can exist and still not run a kernel, as under some nested hypervisors."""
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        return False
+    answer = CACHE / "kvm"
+
+    def probe() -> None:
+        argv = ["timeout", "20", *_machine(kernel, ["-accel", "kvm"]), "-serial", "stdio"]
+        argv += ["-append", "console=ttyS0 panic=-1"]
+        result = subprocess.run(
+            root.command(argv), stdin=subprocess.DEVNULL, capture_output=True, check=False
+        )
+        answer.write_text("yes" if b"Unable to mount root" in result.stdout else "no")
+
+    step(answer, Path("/proc/sys/kernel/random/boot_id").read_text(), "Trying KVM", probe)
+    return answer.read_text() == "yes"
+
+
+def _machine(kernel: kernels.Kernel, accelerator: Sequence[str]) -> list[str]:
+    return [
+        *"qemu-system-x86_64 -M q35 -cpu max -m 2G -nodefaults -nic none -display none".split(),
+        *accelerator,
+        *["-no-reboot", "-kernel", root.inside(kernel.image)],
+    ]
+
+
+def _qemu(build: project.Build, options: argparse.Namespace, run: str, terminal: bool) -> list[str]:
+    kernel = build.kernel
+    if options.icount:
+        accelerator = ["-accel", "tcg", "-icount", "shift=0,sleep=off"]
+    else:
+        accelerator = ["-accel", "kvm" if _kvm_works(kernel) else "tcg", "-smp", "2"]
+    argv = _machine(kernel, accelerator)
+    parameters = "console=ttyS0 loglevel=5 panic=-1 oops=panic printk.devkmsg=on no_timer_check"
+    if options.iommu:
+        argv += ["-device", "intel-iommu", "-device", "edu", "-device", "edu"]
+        argv += ["-object", "memory-backend-ram,id=bar,size=16M"]
+        argv += ["-device", "ivshmem-plain,memdev=bar"]
+        parameters += " intel_iommu=on iommu.strict=1"
+    argv += ["-initrd", root.inside(_initramfs(build)), "-append", parameters]
+    argv += ["-serial", f"file:{run}/console.log"]
+    for tag, path, mode in (("root", "/", ",readonly=on"), ("host", "/", ""), ("run", run, "")):
+        share = f"local,path={path},mount_tag={tag},security_model=none,multidevs=remap{mode}"
+        argv += ["-virtfs", share]
+    argv += ["-device", "virtio-serial-pci"]
+    if terminal:
+        return [*argv, "-chardev", "stdio,id=tty,signal=off", "-device", "virtconsole,chardev=tty"]
+    for name in ("stdout", "stderr"):
+        argv += ["-chardev", f"file,id={name},path={run}/{name}"]
+        argv += ["-device", f"virtserialport,chardev={name},name={name}"]
+    return argv
+
+
+def _job(build: project.Build, options: argparse.Namespace, command: Sequence[str]) -> str:
+    """The settings that scripts/guest/boot reads."""
+    size = shutil.get_terminal_size()
+    settings = {
+        "checkout": str(CHECKOUT),
+        "modules": root.inside(build.module_root(options.c)),
+        "force_mr": str(int(options.force_mr)),
+        "consumers": "c" if options.c else "rust",
+        "kernel": build.kernel.name,
+        "shares": "\n".join(map(str, sorted([CHECKOUT, *options.share]))),
+        "terminal_size": f"rows {size.lines} cols {size.columns}",
+        "TERM": os.environ.get("TERM", "dumb"),
+    }
+    lines = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
+    return "\n".join([*lines, f"set -- {shlex.join(command)}", ""])
+
+
+def _new_run() -> Path:
+    _RUNS.mkdir(exist_ok=True)
+    for old in _RUNS.iterdir():
+        if time.time() - old.stat().st_mtime > _KEEP_RUNS_SECONDS:
+            shutil.rmtree(old, ignore_errors=True)
+    run = Path(tempfile.mkdtemp(dir=_RUNS, prefix=time.strftime("%m%d-%H%M%S-")))
+    for name in ("console.log", "stdout", "stderr"):
+        (run / name).touch()
+    (run / "results").mkdir()
+    return run
+
+
+def _watch(argv: Sequence[str], run: Path, timeout: int, terminal: bool, echo: bool) -> bool:
+    """Runs QEMU and relays the command's output. Returns whether it ended in time."""
+    deadline = time.monotonic() + (timeout or float("inf"))
+    with (
+        (run / "stdout").open("rb") as out,
+        (run / "stderr").open("rb") as err,
+        child(argv, None if terminal else subprocess.DEVNULL, None) as qemu,
+    ):
+        streams: list[tuple[IO[bytes], IO[bytes]]] = [
+            (out, sys.stdout.buffer),
+            (err, sys.stderr.buffer),
+        ]
+        while time.monotonic() < deadline:
+            ended = qemu.poll() is not None
+            for source, sink in streams if echo else []:
+                sink.write(source.read())
+                sink.flush()
+            if ended:
+                return True
+            time.sleep(0.1)
+    return False
+
+
+def run(
+    build: project.Build,
+    options: argparse.Namespace,
+    command: Sequence[str],
+    *,
+    terminal: bool = False,
+    echo: bool = True,
+) -> Outcome:
+    for share in options.share:
+        if share == Path("/") or share.parts[1] in ("usr", "etc", "proc", "sys", "dev", "cache"):
+            raise RigError(f"cannot share {share}: the guest has its own")
+    directory = _new_run()
+    (directory / "job").write_text(_job(build, options, command))
+    if terminal:
+        (directory / "terminal").touch()
+    qemu = _qemu(build, options, root.inside(directory), terminal)
+    argv = root.command(qemu, shares=[CHECKOUT, *options.share])
+    in_time = _watch(argv, directory, options.timeout, terminal, echo)
+
+    console = directory / "console.log"
+    fault = verdict.first_report(console.read_text(errors="replace"))
+    status = directory / "status"
+    if not in_time:
+        fault = f"hang: no result in {options.timeout} s\n{fault or last_lines(console, 20)}"
+    elif not fault and not status.exists():
+        fault = f"the guest stopped early\n{last_lines(console, 20)}"
+    if fault:
+        return Outcome(1, f"{fault}\nThe whole kernel log is {console}", directory)
+    return Outcome(int(status.read_text()), None, directory)

@@ -1,0 +1,205 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The two kernels: Debian's own binary, and a small one built with every check on."""
+
+import lzma
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import archive, root
+from .cache import CACHE, digest, fresh_directory, step
+from .progress import RigError
+
+NAMES = ("stock", "debug")
+_FRAGMENT = Path(__file__).with_name("debug.config")
+# Drivers for hardware that no guest has would only slow depmod down.
+_STOCK_MODULES = """
+    arch crypto fs lib net drivers/block drivers/infiniband/core drivers/infiniband/sw
+    drivers/infiniband/ulp drivers/nvme drivers/scsi/*.xz drivers/target drivers/virtio drivers/md
+    drivers/net/*.xz drivers/char/*.xz drivers/cdrom drivers/usb/common
+""".split()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: Path
+    directory: Path
+    make_flags: tuple[str, ...]
+
+    @property
+    def build(self) -> Path:
+        return self.directory / "build"
+
+    @property
+    def image(self) -> Path:
+        return self.directory / "binary/vmlinuz"
+
+    @property
+    def modules(self) -> Path:
+        return self.directory / "binary/modules"
+
+    @property
+    def added_modules(self) -> Path:
+        """In-tree modules that the kernel's own configuration leaves out."""
+        return self.directory / "added"
+
+    @property
+    def release(self) -> str:
+        return (self.build / "include/config/kernel.release").read_text().strip()
+
+    def make_command(self, *arguments: str) -> list[str]:
+        jobs = f"-j{len(os.sched_getaffinity(0))}"
+        return ["make", jobs, "-C", root.inside(self.build), *self.make_flags, *arguments]
+
+    def make(self, title: str, *arguments: str) -> None:
+        argv = self.make_command(*arguments)
+        # Until it is configured, the output directory has no Makefile.
+        argv += ["-f", f"{root.inside(self.source)}/Makefile"]
+        root.run(title, argv, self.directory / "make.log")
+
+
+def _unpack_tarball(tarball: Path, into: Path) -> None:
+    fresh_directory(into)
+    argv = ["tar", "-xf", str(tarball), "--strip-components=1", "--no-same-owner"]
+    root.run("unpack", [*argv, "-C", root.inside(into)], into.parent / "tar.log", shares=[tarball])
+
+
+def _debian_source(release: archive.Release) -> Path:
+    source = release.directory / "source"
+
+    def fetch() -> None:
+        package = fresh_directory(release.directory / "source-package")
+        release.unpack([f"linux-source-{archive.SERIES}"], package)
+        _unpack_tarball(package / f"usr/src/linux-source-{archive.SERIES}.tar.xz", source)
+        shutil.rmtree(package)
+
+    step(source, release.package_version, "Fetching the kernel's source (about 1 minute)", fetch)
+    return source
+
+
+def _user_source(given: Path) -> Path:
+    source = CACHE / f"linux-user-{digest(str(given))}/source"
+    if not (given.is_file() or (given / "Kbuild").exists()):
+        raise RigError(f"RDMA_RW_RS_LINUX: {given} is neither a kernel tree nor a tarball")
+
+    def copy() -> None:
+        if given.is_file():
+            _unpack_tarball(given, source)
+            return
+        ignore = shutil.ignore_patterns(".git")
+        shutil.copytree(given, fresh_directory(source), True, ignore, dirs_exist_ok=True)
+        clean = ["make", "-C", root.inside(source), "mrproper"]
+        root.run("mrproper", clean, source.parent / "mrproper.log")
+
+    step(source, str(given.stat().st_mtime_ns), f"Copying {given}", copy)
+    return source
+
+
+def _fetch_stock(kernel: Kernel, release: archive.Release) -> None:
+    binary = fresh_directory(kernel.image.parent)
+    packages = binary / "packages"
+    parts = ("base", "binary-unsigned", "modules", "headers")
+    release.unpack([f"linux-{part}-{release.name}" for part in parts], packages)
+    shutil.copy(next(p for p in packages.rglob("vmlinuz*") if p.is_file()), kernel.image)
+    for name in (".config", "Module.symvers"):
+        shutil.copy(packages / f"usr/src/linux-headers-{release.name}/{name}", binary)
+
+    installed = packages / f"usr/lib/modules/{release.name}"
+    for pattern in _STOCK_MODULES:
+        for match in (installed / "kernel").glob(pattern):
+            for packed in match.rglob("*.ko.xz") if match.is_dir() else [match]:
+                # Unpacked here, since an emulated guest is slow at it.
+                module = kernel.modules / packed.relative_to(installed).with_suffix("")
+                module.parent.mkdir(parents=True, exist_ok=True)
+                module.write_bytes(lzma.decompress(packed.read_bytes()))
+    for index in installed.glob("modules.*"):
+        shutil.copy(index, kernel.modules)
+    shutil.rmtree(packages)
+
+
+def _prepare_stock(kernel: Kernel) -> None:
+    """Debian's headers lack the Rust metadata; the same compiler makes the same again."""
+    kernel.build.mkdir(exist_ok=True)
+    shutil.copy(kernel.image.parent / ".config", kernel.build)
+    kernel.make("configure", "olddefconfig")
+    kernel.make("Rust metadata", "modules_prepare")
+    shutil.copy(kernel.image.parent / "Module.symvers", kernel.build)
+
+
+def add_module(kernel: Kernel, directory: str, settings: Sequence[str], *more: str) -> Path:
+    """Builds one directory of the kernel's source as if `settings` were in its configuration."""
+    output = kernel.added_modules / Path(directory).name
+    defines = " ".join(
+        f"-D{setting[:-2]}{'_MODULE' if setting.endswith('=m') else ''}=1" for setting in settings
+    )
+    arguments = [
+        f"M={root.inside(kernel.source / directory)}",
+        f"MO={root.inside(output)}",
+        f"KCFLAGS=-g0 {defines}",
+        *settings,
+        *more,
+        "modules",
+    ]
+
+    def build() -> None:
+        output.mkdir(exist_ok=True)
+        root.run(directory, kernel.make_command(*arguments), kernel.directory / "make.log")
+
+    step(output, " ".join([*settings, *more]), f"Building {directory}", build)
+    return output
+
+
+def _stock() -> Kernel:
+    release = archive.release()
+    flags = (f"KERNELRELEASE={release.name}",)
+    kernel = Kernel("stock", _debian_source(release), release.directory / "stock", flags)
+    version = release.package_version
+    title = f"Fetching Debian's kernel {release.name} (about 1 minute)"
+    step(kernel.image.parent, f"{version} {_STOCK_MODULES}", title,
+         lambda: _fetch_stock(kernel, release))  # fmt: skip
+    title = "Preparing it for Rust modules (about 3 minutes)"
+    step(kernel.build, version, title, lambda: _prepare_stock(kernel))
+    add_module(kernel, "drivers/infiniband/sw/siw", ["CONFIG_RDMA_SIW=m"])
+    return kernel
+
+
+def _configure_debug(kernel: Kernel, wanted: Sequence[str]) -> None:
+    config = kernel.build / ".config"
+    kernel.make("configure", "tinyconfig")
+    config.write_text(config.read_text() + "\n".join(wanted) + "\n")
+    kernel.make("configure", "olddefconfig")
+    got = set(config.read_text().splitlines())
+    lost = [line for line in wanted if line.startswith("CONFIG_") and line not in got]
+    lost += [line for line in wanted if line.startswith("# ") and f"{line.split()[1]}=y" in got]
+    if lost:
+        raise RigError("this kernel did not accept:\n  " + "\n  ".join(lost))
+
+
+def _build_debug(kernel: Kernel, wanted: Sequence[str]) -> None:
+    kernel.build.mkdir(exist_ok=True)
+    _configure_debug(kernel, wanted)
+    kernel.make("debug kernel", "bzImage", "modules")
+    binary = fresh_directory(kernel.image.parent)
+    shutil.copy(kernel.build / "arch/x86/boot/bzImage", kernel.image)
+    kernel.make("install", "modules_install", f"INSTALL_MOD_PATH={root.inside(binary)}")
+    (binary / "lib/modules" / kernel.release).rename(kernel.modules)
+
+
+def _debug() -> Kernel:
+    given = os.environ.get("RDMA_RW_RS_LINUX")
+    source = _user_source(Path(given).resolve()) if given else _debian_source(archive.release())
+    kernel = Kernel("debug", source, source.parent / "debug", ("LLVM=-19",))
+    lines = _FRAGMENT.read_text().splitlines()
+    wanted = [line for line in lines if line.startswith(("CONFIG_", "# CONFIG_"))]
+    inputs = f"{wanted} {source.with_name('source.done').read_text()}"
+    title = "Building the debug kernel (about 40 minutes on 2 cores)"
+    step(kernel.build, inputs, title, lambda: _build_debug(kernel, wanted))
+    return kernel
+
+
+def prepare(name: str) -> Kernel:
+    root.prepare()
+    return _stock() if name == "stock" else _debug()

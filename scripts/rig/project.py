@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Builds this checkout against a kernel, and lays out the modules that a guest sees."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import rebind, root
+from .cache import CACHE, CHECKOUT, digest, fresh_directory, locked
+from .kernels import Kernel
+
+_CONSUMERS = ("nvmet-rdma", "nvme-rdma", "rpcrdma", "ib_isert", "ib_srpt", "smbdirect")
+
+
+@dataclass(frozen=True)
+class Build:
+    kernel: Kernel
+
+    @property
+    def directory(self) -> Path:
+        return self.kernel.directory / "checkouts" / digest(str(CHECKOUT))
+
+    @property
+    def output(self) -> Path:
+        return self.directory / "build"
+
+    def module_root(self, original_consumers: bool) -> Path:
+        """A directory with lib/modules/RELEASE below it, as `modprobe -d` takes."""
+        return self.directory / ("original" if original_consumers else "bound")
+
+    def make(self, title: str, output: Path, *arguments: str) -> None:
+        output.mkdir(parents=True, exist_ok=True)
+        argv = self.kernel.make_command(
+            f"M={CHECKOUT}", f"MO={root.inside(output)}", "RDMA_RW_RS_TESTS=y", *arguments
+        )
+        root.run(title, argv, self.directory / "make.log", shares=[CHECKOUT])
+
+
+def _link(link: Path, target: Path) -> None:
+    link.symlink_to(os.path.relpath(target, link.parent))
+
+
+def _lay_out(build: Build, ours: list[Path], added: list[Path], original_consumers: bool) -> None:
+    kernel = build.kernel
+    top = fresh_directory(build.module_root(original_consumers))
+    tree = top / "lib/modules" / kernel.release
+    # depmod prefers what is in updates/.
+    updates = fresh_directory(tree / "updates")
+    _link(tree / "kernel", kernel.modules / "kernel")
+    for index in ("modules.order", "modules.builtin", "modules.builtin.modinfo"):
+        shutil.copy(kernel.modules / index, tree)
+    for module in ours + added:
+        _link(updates / module.name, module)
+    if not original_consumers:
+        known = {module.stem: module for module in [*kernel.modules.rglob("*.ko"), *added]}
+        for name in known.keys() & _CONSUMERS:
+            bound = updates / f"{name}.ko"
+            bound.unlink(missing_ok=True)
+            bound.write_bytes(rebind.rebind(known[name].read_bytes()))
+    argv = ["depmod", "-b", root.inside(top), kernel.release]
+    root.run("depmod", argv, CACHE / "logs/depmod.log")
+
+
+def build(kernel: Kernel) -> Build:
+    """Builds whatever is stale."""
+    result = Build(kernel)
+    with locked(result.directory):
+        result.make(f"modules for the {kernel.name} kernel", result.output, "modules")
+        objects = (result.output / "modules.order").read_text().split()
+        ours = [(result.output / name).with_suffix(".ko") for name in objects]
+        added = sorted(kernel.added_modules.rglob("*.ko"))
+        # Our modules are linked, not copied, so only their dependencies can go stale.
+        copied = [*added, kernel.image, Path(rebind.__file__), Path(__file__)]
+        inputs = digest(
+            *(f"{module} {rebind.dependencies(module.read_bytes())}" for module in ours),
+            *(f"{path} {path.stat().st_mtime_ns}" for path in copied),
+        )
+        stamp = result.directory / "modules.done"
+        if not stamp.exists() or stamp.read_text() != inputs:
+            stamp.unlink(missing_ok=True)
+            for original_consumers in (False, True):
+                _lay_out(result, ours, added, original_consumers)
+            stamp.write_text(inputs)
+    return result

@@ -1,0 +1,90 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Points a built module's calls of ib_core's READ/WRITE API and MR pool at the library."""
+
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from .progress import RigError
+
+_HEADER = Path(__file__).resolve().parents[2] / "include/rdma_rw_rs.h"
+_FAMILY = re.compile(r"rdma_rw_|ib_mr_pool_")
+_SIGNATURE_MARK = b"~Module signature appended~\n"
+_SIGNATURE_INFO = struct.Struct(">8xI")
+_SECTION = struct.Struct("<IIQQQQIIQQ")
+_SYMBOL = struct.Struct("<IBBHQQ")
+_SHT_SYMTAB = 2
+
+
+@dataclass(frozen=True)
+class _Section:
+    header_at: int
+    kind: int
+    start: int
+    size: int
+    link: int
+
+
+def _exports() -> set[str]:
+    return set(re.findall(r"^#define (\w+)\s+rs_\1$", _HEADER.read_text(), re.MULTILINE))
+
+
+def _without_signature(module: bytes) -> bytes:
+    if not module.endswith(_SIGNATURE_MARK):
+        return module
+    info_at = len(module) - len(_SIGNATURE_MARK) - _SIGNATURE_INFO.size
+    (length,) = _SIGNATURE_INFO.unpack_from(module, info_at)
+    return module[: info_at - length]
+
+
+def _sections(elf: bytes) -> list[_Section]:
+    (table,) = struct.unpack_from("<Q", elf, 0x28)
+    (count,) = struct.unpack_from("<H", elf, 0x3C)
+    sections = []
+    for at in range(table, table + count * _SECTION.size, _SECTION.size):
+        _, kind, _, _, start, size, link, *_ = _SECTION.unpack_from(elf, at)
+        sections.append(_Section(at, kind, start, size, link))
+    return sections
+
+
+def _rebind(elf: bytes) -> bytes:
+    sections = _sections(elf)
+    (symbols,) = (section for section in sections if section.kind == _SHT_SYMTAB)
+    strings = sections[symbols.link]
+    names = elf[strings.start : strings.start + strings.size]
+
+    imports = {}
+    for at in range(symbols.start, symbols.start + symbols.size, _SYMBOL.size):
+        name_at, _, _, defined_in, _, _ = _SYMBOL.unpack_from(elf, at)
+        if defined_in == 0:
+            imports[names[name_at : names.index(0, name_at)].decode()] = at
+    calls = {name: at for name, at in imports.items() if _FAMILY.match(name)}
+    if unknown := sorted(calls.keys() - _exports()):
+        raise RigError(f"it would end up half bound: the library has no {', '.join(unknown)}")
+    if not calls:
+        bound = any(f"rs_{name}" in imports for name in _exports())
+        raise RigError("it is already bound" if bound else "it calls nothing that can be bound")
+
+    # The longer names go in a new string table at the end, so that nothing else moves.
+    result = bytearray(elf)
+    for name, at in calls.items():
+        struct.pack_into("<I", result, at, len(names))
+        names += f"rs_{name}\0".encode()
+    struct.pack_into("<QQ", result, strings.header_at + 0x18, len(elf), len(names))
+    return bytes(result) + names
+
+
+def rebind(module: bytes) -> bytes:
+    """Returns the module with every such call bound, and without its signature."""
+    if not module.startswith(b"\x7fELF\x02\x01") or b"vermagic=" not in module:
+        raise RigError("it is not a 64-bit little-endian kernel module")
+    try:
+        return _rebind(_without_signature(module))
+    except (struct.error, ValueError, IndexError, OverflowError):
+        raise RigError("it is truncated or damaged") from None
+
+
+def dependencies(module: bytes) -> str:
+    found = re.search(rb"\0depends=([^\0]*)\0", module)
+    return found[1].decode() if found else ""

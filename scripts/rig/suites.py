@@ -1,0 +1,119 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Finds the tests in scripts/tests and reads their results.
+
+A test is an executable whose header says how to run it:
+
+    # suite: NAME            the name that `make test ONLY=NAME` selects
+    # run: OPTIONS [-- ARGS] once per guest to boot, with scripts/vm's options; or `host`
+    # kunit: MODULE PATH...  MODULE must report every KUnit test in the sources at PATH
+
+Without a `kunit` line it prints `ok NAME` or `not ok NAME` for each check, and `1..N` last.
+"""
+
+import argparse
+import importlib
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import guest
+from .cache import CHECKOUT
+from .progress import RigError
+
+TESTS = CHECKOUT / "scripts/tests"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Job:
+    script: Path
+    suite: str
+    run: str
+    kunit: tuple[str, ...]
+
+    @property
+    def title(self) -> str:
+        return f"{self.script.name} {self.run}"
+
+    @property
+    def command(self) -> list[str]:
+        return [str(self.script), *shlex.split(f"{self.run} ".partition(" -- ")[2])]
+
+    @property
+    def options(self) -> argparse.Namespace | None:
+        """The guest's options; None for a test that runs on the host."""
+        flags = shlex.split(f"{self.run} ".partition(" -- ")[0])
+        if flags == ["host"]:
+            return None
+        parser = argparse.ArgumentParser(prog=str(self.script))
+        guest.add_options(parser)
+        return parser.parse_args(flags)
+
+
+def jobs() -> Iterator[Job]:
+    for script in sorted(path for path in TESTS.iterdir() if path.is_file()):
+        text = script.read_text()
+        suite, runs, kunit = (
+            re.findall(rf"^# {key}: (.+)$", text, re.MULTILINE) for key in ("suite", "run", "kunit")
+        )
+        if len(suite) != 1 or not runs:
+            raise RigError(f"{script} needs one `# suite:` line and at least one `# run:` line")
+        for run in runs:
+            yield Job(script, suite[0], run, tuple(kunit))
+
+
+def tap_checks(output: str) -> list[Check]:
+    checks = []
+    detail: list[str] = []
+    plan = None
+    for line in output.splitlines():
+        if result := re.fullmatch(r"(not )?ok (.+)", line):
+            checks.append(Check(result[2], not result[1], "\n".join(detail)))
+            detail = []
+        elif re.fullmatch(r"1\.\.\d+", line):
+            plan = int(line[3:])
+        else:
+            detail.append(line)
+    if not checks or plan != len(checks):
+        checks.append(Check("ran to its end", False, "\n".join(detail)))
+    return checks
+
+
+def _declared_tests(paths: Sequence[str]) -> Iterator[str]:
+    for path in (CHECKOUT / path for path in paths):
+        for source in sorted(path.rglob("*.rs")) if path.is_dir() else [path]:
+            suite = ""
+            pattern = r"#\[kunit_tests\((\w+)\)\]|#\[test\]\s+(?:#\[.*\s+)*fn (\w+)"
+            for found in re.finditer(pattern, source.read_text()):
+                suite = found[1] or suite
+                if found[2]:
+                    yield f"{suite}.{found[2]}"
+
+
+def kunit_checks(declaration: str, results: Path, kernel_source: Path) -> list[Check]:
+    """Compares a module's KTAP with its sources, so that a test cannot vanish or skip."""
+    module, *paths = declaration.split()
+    sys.path.append(str(kernel_source / "tools/testing/kunit"))
+    parser = importlib.import_module("kunit_parser")
+    silent = importlib.import_module("kunit_printer").Printer(print=False)
+
+    ktap = results / f"{module}.ktap"
+    lines = ktap.read_text(errors="replace").splitlines() if ktap.exists() else []
+    checks = [
+        Check(f"{suite.name}.{case.name}", case.status.name == "SUCCESS", "\n".join(case.log))
+        for suite in parser.parse_run_tests(lines, silent).subtests
+        for case in suite.subtests
+    ]
+    reported = {check.name for check in checks}
+    declared = list(_declared_tests(paths))
+    checks += [Check(name, False, "did not run") for name in declared if name not in reported]
+    return checks if declared else [Check(f"{module} declares tests", False)]
