@@ -1,10 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The RDMA READ/WRITE API and the MR pool, on ib_core's verbs.
-
-use kernel::prelude::*;
+//!
+//! Each layer uses only those above it in this list:
+//!
+//! - [`verbs`]: thin wrappers of ib_core's objects.
+//! - [`mr_pool`]: a QP's pool of MRs, and leases on them.
+//! - [`rw`]: READ/WRITE contexts, for callers that own their QP and accept `unsafe`.
+//! - `c_api`: the `rs_*` exports for C consumers.
 
 pub mod bindings;
+mod c_api;
+pub mod mr_pool;
+pub mod rw;
+mod stats;
+pub mod verbs;
+
+use kernel::{debugfs, prelude::*};
 
 module! {
     type: Library,
@@ -13,10 +25,20 @@ module! {
     license: "GPL v2",
 }
 
-struct Library;
+struct Library {
+    _stats: Pin<KBox<debugfs::File<stats::Stats>>>,
+    _scratch: verbs::ScratchAllocation,
+}
 
 impl kernel::Module for Library {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        Ok(Self)
+        verbs::page::calibrate();
+        rw::learn_force_mr()?;
+        let directory = debugfs::Dir::new(c"rdma_rw_rs");
+        Ok(Self {
+            _stats: KBox::pin_init(directory.read_only_file(c"stats", stats::Stats), GFP_KERNEL)?,
+            // SAFETY: The module is loading, and keeps the result until it unloads.
+            _scratch: unsafe { verbs::ScratchAllocation::new()? },
+        })
     }
 }

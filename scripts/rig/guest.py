@@ -46,10 +46,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--icount", action="store_true", help="one CPU, on which a nanosecond is an instruction")
     add("--c", action="store_true", help="modprobe gives the original consumers")
     add("--iommu", action="store_true", help="add an IOMMU, and PCI functions behind it")
+    add("--smb-direct", action="store_true", help="build SMB with SMB Direct, if not yet built")
     add("--share", type=_directory, action="append", default=[], metavar="DIR",
         help="make DIR visible and writable at the same path")  # fmt: skip
     add("--timeout", type=int, default=1800, metavar="SECONDS",
         help="call it a hang after this long; 0 for never (default: 1800)")  # fmt: skip
+
+
+def prepare(options: argparse.Namespace) -> project.Build:
+    """Builds whatever is stale of what such a guest needs."""
+    kernel = kernels.prepare(options.kernel)
+    if options.smb_direct:
+        kernels.add_smb_direct(kernel)
+    return project.build(kernel)
 
 
 def _initramfs(build: project.Build) -> Path:

@@ -129,7 +129,7 @@ def _prepare_stock(kernel: Kernel) -> None:
     shutil.copy(kernel.image.parent / "Module.symvers", kernel.build)
 
 
-def add_module(kernel: Kernel, directory: str, settings: Sequence[str], *more: str) -> Path:
+def _add_module(kernel: Kernel, directory: str, settings: Sequence[str]) -> None:
     """Builds one directory of the kernel's source as if `settings` were in its configuration."""
     output = kernel.added_modules / Path(directory).name
     defines = " ".join(
@@ -140,7 +140,6 @@ def add_module(kernel: Kernel, directory: str, settings: Sequence[str], *more: s
         f"MO={root.inside(output)}",
         f"KCFLAGS=-g0 {defines}",
         *settings,
-        *more,
         "modules",
     ]
 
@@ -148,8 +147,15 @@ def add_module(kernel: Kernel, directory: str, settings: Sequence[str], *more: s
         output.mkdir(exist_ok=True)
         root.run(directory, kernel.make_command(*arguments), kernel.directory / "make.log")
 
-    step(output, " ".join([*settings, *more]), f"Building {directory}", build)
-    return output
+    step(output, " ".join(settings), f"Building {directory}", build)
+
+
+def add_smb_direct(kernel: Kernel) -> None:
+    """Debian's SMB client and server come without it, and take minutes to build again."""
+    if kernel.name != "stock":
+        raise RigError("only the stock kernel has SMB")
+    settings = ["CONFIG_SMBDIRECT=m", "CONFIG_CIFS_SMB_DIRECT=y", "CONFIG_SMB_SERVER_SMBDIRECT=y"]
+    _add_module(kernel, "fs/smb", settings)
 
 
 def _stock() -> Kernel:
@@ -162,7 +168,7 @@ def _stock() -> Kernel:
          lambda: _fetch_stock(kernel, release))  # fmt: skip
     title = "Preparing it for Rust modules (about 3 minutes)"
     step(kernel.build, version, title, lambda: _prepare_stock(kernel))
-    add_module(kernel, "drivers/infiniband/sw/siw", ["CONFIG_RDMA_SIW=m"])
+    _add_module(kernel, "drivers/infiniband/sw/siw", ["CONFIG_RDMA_SIW=m"])
     return kernel
 
 

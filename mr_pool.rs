@@ -1,0 +1,345 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A pool of memory regions that belongs to a queue pair.
+//!
+//! ib_core fills and empties a QP's pools itself when it creates and destroys the QP. So a pool
+//! here has no state of its own: free MRs are on the caller's list, under the QP's `mr_lock`,
+//! and the QP's `mrs_used` counts the rest.
+//!
+//! MRs are handed out in turn. A key has only eight bits that vary, so always reusing the MR
+//! that came back last would repeat a key after 256 uses, whatever the pool's size.
+//!
+//! # Examples
+//!
+//! ```ignore
+//! let pool = MrPool::rdma(qp);
+//! pool.grow(8, MrShape::Pages { depth: 32 })?;
+//! let mr = pool.get().ok_or(EAGAIN)?;
+//! drop(mr);
+//! pool.destroy();
+//! ```
+
+mod chain;
+
+use crate::{
+    bindings::{self, ib_mr, list_head},
+    stats::Counter,
+    verbs::{list, Mr, MrShape, Qp},
+};
+use chain::{link, Chain, LINK};
+use core::{mem::ManuallyDrop, ops::Deref, ptr::NonNull};
+use kernel::prelude::*;
+
+/// A list of free MRs, and the QP whose lock guards it.
+///
+/// # Invariants
+///
+/// `free` is an initialised list of fast-registration MRs of the QP's PD, linked through
+/// `qp_entry`, that is valid for `'a` and only touched under the QP's `mr_lock`.
+#[derive(Clone, Copy)]
+pub struct MrPool<'a> {
+    qp: &'a Qp,
+    free: *mut list_head,
+}
+
+// SAFETY: The list is only touched under the QP's lock.
+unsafe impl Send for MrPool<'_> {}
+// SAFETY: As for `Send`.
+unsafe impl Sync for MrPool<'_> {}
+
+impl<'a> MrPool<'a> {
+    /// The pool that READ/WRITE contexts draw on.
+    #[inline]
+    pub fn rdma(qp: &'a Qp) -> Self {
+        // SAFETY: ib_core initialises this list, and follows the same rules for it.
+        unsafe { Self::from_raw(qp, &raw mut (*qp.as_raw()).rdma_mrs) }
+    }
+
+    /// The pool that signature contexts draw on.
+    #[inline]
+    pub fn integrity(qp: &'a Qp) -> Self {
+        // SAFETY: ib_core initialises this list, and follows the same rules for it.
+        unsafe { Self::from_raw(qp, &raw mut (*qp.as_raw()).sig_mrs) }
+    }
+
+    /// A pool on a list of the caller's.
+    ///
+    /// # Safety
+    ///
+    /// `free` must be an initialised list that stays in place for `'a`, and that nothing but
+    /// pools of this QP touch.
+    #[inline]
+    pub unsafe fn from_raw(qp: &'a Qp, free: *mut list_head) -> Self {
+        // INVARIANT: The caller vouches for the list.
+        Self { qp, free }
+    }
+
+    /// Adds `count` new MRs. On failure the pool is as it was. Sleeps.
+    pub fn grow(self, count: u32, shape: MrShape) -> Result {
+        self.allocate(count, shape).map(NewMrs::add_to_pool)
+    }
+
+    /// The half of [`Self::grow`] that can fail.
+    pub(crate) fn allocate(self, count: u32, shape: MrShape) -> Result<NewMrs<'a>> {
+        let mut new = NewMrs {
+            pool: self,
+            chain: Chain::new(),
+        };
+        for _ in 0..count {
+            let mr = Mr::allocate(self.qp, shape)?;
+            // SAFETY: The MR is new, so it is ours and on no list.
+            unsafe { new.chain.push(mr) };
+        }
+        Ok(new)
+    }
+
+    /// Takes the MR that has been free the longest. Does not sleep.
+    #[inline]
+    pub fn get(self) -> Option<MrLease<'a>> {
+        let lease = self.take();
+        if lease.is_some() {
+            Counter::PoolGets.add(1);
+        }
+        lease
+    }
+
+    /// Like [`Self::get`], for callers that keep their own statistics.
+    #[inline]
+    pub(crate) fn take(self) -> Option<MrLease<'a>> {
+        let mut locked = self.lock();
+        let Some(mr) = locked.pop() else {
+            Counter::PoolEmpty.add(1);
+            return None;
+        };
+        locked.count_used(1);
+        // INVARIANT: The MR just left this pool.
+        Some(MrLease { pool: self, mr })
+    }
+
+    /// Returns MRs, in one round of the lock. Does not sleep.
+    ///
+    /// # Safety
+    ///
+    /// Each must be on lease from this pool, and not be used again.
+    #[inline]
+    pub(crate) unsafe fn put_all(self, mrs: impl Iterator<Item = NonNull<ib_mr>>) {
+        let mut locked = self.lock();
+        for mr in mrs {
+            // SAFETY: The caller gives the MR up, and it came from this pool.
+            unsafe { locked.push(mr) };
+            locked.count_used(-1);
+        }
+    }
+
+    /// Frees the MRs that are in the pool, and leaves it empty and usable. Sleeps.
+    pub fn destroy(self) {
+        loop {
+            // Freeing sleeps, so the guard must end with this statement.
+            let next = self.lock().pop();
+            let Some(mr) = next else { return };
+            // SAFETY: The MR just left the pool, so it is ours.
+            unsafe { Mr::free(mr) };
+        }
+    }
+
+    /// At most how many MRs this pool, one of the QP's own two, has when all are back.
+    #[cold]
+    pub(crate) fn capacity(self) -> usize {
+        let (rdma, integrity) = (Self::rdma(self.qp).free, Self::integrity(self.qp).free);
+        let _locked = self.lock();
+        // SAFETY: The lock guards both lists and the count.
+        let (free, others, used) = unsafe {
+            let other = if self.free == rdma { integrity } else { rdma };
+            let used = (*self.qp.as_raw()).mrs_used;
+            (list::len(self.free), list::len(other), used.max(0) as usize)
+        };
+        // `mrs_used` does not tell the pools apart, but an integrity QP's start out equal.
+        if self.qp.has_integrity() {
+            (free + used).min((free + others + used).div_ceil(2).max(free))
+        } else {
+            free + used
+        }
+    }
+
+    #[inline]
+    fn lock(self) -> Locked<'a> {
+        // SAFETY: ib_core initialised the lock.
+        let flags = unsafe { bindings::rs_shim_spin_lock_irqsave(self.mr_lock()) };
+        // INVARIANT: Just locked.
+        Locked { pool: self, flags }
+    }
+
+    #[inline]
+    fn mr_lock(self) -> *mut bindings::spinlock_t {
+        // SAFETY: The QP is valid.
+        unsafe { &raw mut (*self.qp.as_raw()).mr_lock }
+    }
+}
+
+/// # Invariants
+///
+/// This thread holds the QP's `mr_lock`, and `flags` is the interrupt state from before.
+struct Locked<'a> {
+    pool: MrPool<'a>,
+    flags: c_ulong,
+}
+
+impl Locked<'_> {
+    #[inline]
+    fn pop(&mut self) -> Option<NonNull<ib_mr>> {
+        // SAFETY: The lock is held, and every entry of the list is the link of an MR.
+        unsafe { Some(list::pop_front(self.pool.free)?.byte_sub(LINK).cast()) }
+    }
+
+    /// # Safety
+    ///
+    /// The caller must own `mr`, which is of the QP's PD and on no list, and give it up.
+    #[inline]
+    unsafe fn push(&mut self, mr: NonNull<ib_mr>) {
+        // SAFETY: The lock is held, and the MR lives until it leaves the list again.
+        unsafe { list::push_back(self.pool.free, link(mr)) }
+    }
+
+    #[inline]
+    fn count_used(&mut self, change: c_int) {
+        // SAFETY: The lock guards the count.
+        let used = unsafe { &mut (*self.pool.qp.as_raw()).mrs_used };
+        *used = used.wrapping_add(change);
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant.
+        unsafe { bindings::rs_shim_spin_unlock_irqrestore(self.pool.mr_lock(), self.flags) }
+    }
+}
+
+/// MRs of the pool's PD that are freed unless they are added to it. Dropping them sleeps.
+pub(crate) struct NewMrs<'a> {
+    pool: MrPool<'a>,
+    chain: Chain,
+}
+
+impl NewMrs<'_> {
+    pub(crate) fn add_to_pool(mut self) {
+        // One round of the lock each, since there can be many thousands.
+        for mr in &mut self.chain {
+            // SAFETY: The chain gives the MR up.
+            unsafe { self.pool.lock().push(mr) };
+        }
+    }
+}
+
+impl Drop for NewMrs<'_> {
+    fn drop(&mut self) {
+        // SAFETY: The chain gives up each MR that it yields.
+        self.chain.by_ref().for_each(|mr| unsafe { Mr::free(mr) });
+    }
+}
+
+/// An MR that is out of its pool, and goes back when this is dropped.
+///
+/// # Invariants
+///
+/// `mr` came from `pool`, and nothing else uses it.
+pub struct MrLease<'a> {
+    pool: MrPool<'a>,
+    mr: NonNull<ib_mr>,
+}
+
+// SAFETY: An MR is not tied to a thread, and the lease is its only user.
+unsafe impl Send for MrLease<'_> {}
+
+impl<'a> MrLease<'a> {
+    /// Keeps the MR out of its pool until [`Self::from_raw`] takes it back.
+    #[inline]
+    pub fn into_raw(self) -> *mut ib_mr {
+        ManuallyDrop::new(self).mr.as_ptr()
+    }
+
+    /// Resumes a lease.
+    ///
+    /// # Safety
+    ///
+    /// `mr` must be out of `pool`, and the caller must give it up.
+    #[inline]
+    pub unsafe fn from_raw(pool: MrPool<'a>, mr: *mut ib_mr) -> Self {
+        // SAFETY: An MR is not null.
+        let mr = unsafe { NonNull::new_unchecked(mr) };
+        // INVARIANT: The caller vouches for the MR.
+        Self { pool, mr }
+    }
+}
+
+impl Deref for MrLease<'_> {
+    type Target = Mr;
+
+    #[inline]
+    fn deref(&self) -> &Mr {
+        // SAFETY: The lease is the MR's only user, and is not `Sync`.
+        unsafe { Mr::from_raw(self.mr.as_ptr()) }
+    }
+}
+
+impl Drop for MrLease<'_> {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant.
+        unsafe { self.pool.put_all(core::iter::once(self.mr)) }
+    }
+}
+
+/// Any number of leases from one pool, in the order that they were added.
+///
+/// # Invariants
+///
+/// Every MR of `chain` is on lease from `pool`.
+pub(crate) struct MrLeases<'a> {
+    pool: MrPool<'a>,
+    chain: Chain,
+}
+
+impl<'a> MrLeases<'a> {
+    #[inline]
+    pub(crate) fn new(pool: MrPool<'a>) -> Self {
+        Self {
+            pool,
+            chain: Chain::new(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.chain.len()
+    }
+
+    /// Leases one more MR.
+    #[inline]
+    pub(crate) fn add(&mut self) -> Option<&Mr> {
+        let mr = ManuallyDrop::new(self.pool.take()?).mr;
+        // SAFETY: The lease was ours and will not be dropped, so the chain alone has the MR.
+        unsafe {
+            self.chain.push(mr);
+            Some(Mr::from_raw(mr.as_ptr()))
+        }
+    }
+
+    /// Gives up the oldest lease.
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<MrLease<'a>> {
+        let pool = self.pool;
+        // INVARIANT: The chain gives the MR up.
+        self.chain.next().map(|mr| MrLease { pool, mr })
+    }
+}
+
+impl Drop for MrLeases<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.chain.len() != 0 {
+            // SAFETY: By the type invariant.
+            unsafe { self.pool.put_all(&mut self.chain) }
+        }
+    }
+}

@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a queue pair needs in order to carry contexts: send queue entries and MRs.
+
+use super::{
+    job,
+    plan::{self, Policy},
+};
+use crate::{
+    bindings,
+    mr_pool::MrPool,
+    verbs::{Device, MrShape, Port, Qp},
+};
+use kernel::{
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+};
+
+static IB_CORE_FORCES_MR: Atomic<i32> = Atomic::new(0);
+
+/// Whether ib_core was loaded with `force_mr`, and so gives every QP a pool.
+#[inline]
+pub fn ib_core_forces_mr() -> bool {
+    IB_CORE_FORCES_MR.load(Relaxed) != 0
+}
+
+/// ib_core shows its `force_mr` nowhere, but sizes send queues by it. So ask about a made-up
+/// device that has no other reason to use MRs.
+pub(crate) fn learn_force_mr() -> Result {
+    // SAFETY: Both types are plain C data, for which all zeroes is a value.
+    let (mut device, mut ports) = unsafe {
+        let zeroed = GFP_KERNEL | __GFP_ZERO;
+        (
+            KBox::<bindings::ib_device>::new_uninit(zeroed)?.assume_init(),
+            KBox::<[bindings::ib_port_data; 2]>::new_uninit(zeroed)?.assume_init(),
+        )
+    };
+    device.phys_port_cnt = 1;
+    device.port_data = ports.as_mut_ptr();
+    // SAFETY: The function reads only the device's attributes and its port's capabilities.
+    let wrs = unsafe { bindings::rdma_rw_max_send_wr(&mut *device, 1, 1, 0) };
+    IB_CORE_FORCES_MR.store((wrs > 1).into(), Relaxed);
+    Ok(())
+}
+
+#[inline(always)]
+pub(super) fn mr_depth(device: &Device, integrity: bool) -> u32 {
+    let attributes = device.attributes();
+    plan::mr_depth(if integrity {
+        attributes.max_pi_fast_reg_page_list_len
+    } else {
+        attributes.max_fast_reg_page_list_len
+    })
+}
+
+/// The queue-pair side of the API, for callers that create their own QP.
+///
+/// Leave `max_rdma_ctxs` zero, or ib_core will do the same again.
+///
+/// # Examples
+///
+/// ```ignore
+/// let provision = Provision::new(device.port(1)?);
+/// attr.cap.max_send_wr = provision.send_queue_size(own_wrs, contexts)?;
+/// // ... create the QP ...
+/// provision.create_mrs(qp, contexts)?;
+/// // ... use and destroy contexts ...
+/// Provision::destroy_mrs(qp);
+/// ```
+#[derive(Clone, Copy)]
+pub struct Provision<'a> {
+    device: &'a Device,
+    policy: Policy,
+    integrity: bool,
+}
+
+impl<'a> Provision<'a> {
+    /// For a QP without integrity, with ib_core's `force_mr`.
+    pub fn new(port: Port<'a>) -> Self {
+        Self {
+            device: port.device(),
+            policy: job::policy(port, ib_core_forces_mr()),
+            integrity: false,
+        }
+    }
+
+    /// For a QP whose requests set [`Request::force_mr`](super::Request::force_mr) like this.
+    pub fn force_mr(mut self, force_mr: bool) -> Self {
+        self.policy.force_mr = force_mr;
+        self
+    }
+
+    /// For a QP with `IB_QP_CREATE_INTEGRITY_EN`, or without.
+    pub fn integrity(self, integrity: bool) -> Self {
+        Self { integrity, ..self }
+    }
+
+    /// The pages that one of the QP's MRs holds; 0 on a device without fast registration.
+    pub fn mr_depth(&self) -> u32 {
+        mr_depth(self.device, self.integrity)
+    }
+
+    /// Whether any context will take an MR.
+    pub fn uses_mrs(&self) -> bool {
+        self.integrity || self.policy.uses_mrs()
+    }
+
+    /// How many contexts to provide for each transfer of up to `pages` pages.
+    pub fn mr_factor(&self, pages: u32) -> u32 {
+        let attributes = self.device.attributes();
+        self.policy.mr_factor(
+            pages,
+            attributes.max_fast_reg_page_list_len,
+            attributes.max_sge_rd,
+        )
+    }
+
+    /// The send queue entries that `contexts` contexts take, or `u32::MAX` if that overflows.
+    pub fn send_wrs(&self, contexts: u32) -> u32 {
+        self.policy.send_wrs(contexts, self.integrity)
+    }
+
+    /// The size of a send queue for `own_wrs` of the caller's and `contexts` contexts. Fails
+    /// with `E2BIG` if the device has none that long.
+    pub fn send_queue_size(&self, own_wrs: u32, contexts: u32) -> Result<u32> {
+        match self.send_wrs(contexts).saturating_add(own_wrs) {
+            size if size < u32::MAX && size <= self.device.attributes().max_qp_wr => Ok(size),
+            _ => Err(E2BIG),
+        }
+    }
+
+    /// Adds the MRs for `contexts` more contexts, if they need any. On failure the pools are as
+    /// they were. Sleeps.
+    pub fn create_mrs(&self, qp: &Qp, contexts: u32) -> Result {
+        if !core::ptr::eq(qp.device(), self.device) || qp.has_integrity() != self.integrity {
+            return Err(EINVAL);
+        }
+        if !self.uses_mrs() || contexts == 0 {
+            return Ok(());
+        }
+        let depth = self.mr_depth();
+        if depth == 0 {
+            return Err(EOPNOTSUPP);
+        }
+        let plain = MrPool::rdma(qp).allocate(contexts, MrShape::Pages { depth })?;
+        if self.integrity {
+            let shape = MrShape::Integrity {
+                depth,
+                protection_depth: depth,
+            };
+            MrPool::integrity(qp).grow(contexts, shape)?;
+        }
+        plain.add_to_pool();
+        Ok(())
+    }
+
+    /// Frees the MRs of a QP whose contexts are all destroyed. Sleeps.
+    pub fn destroy_mrs(qp: &Qp) {
+        MrPool::integrity(qp).destroy();
+        MrPool::rdma(qp).destroy();
+    }
+}

@@ -1,0 +1,267 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The strategy with MRs: each window of the transfer is registered, and moved as one SGE.
+
+use super::{
+    block::{Block, Spare},
+    mapping::Mapping,
+    segment::{Merged, Source, Windows},
+    state::{Kind, State},
+    step::{Posting, Step},
+    Job,
+};
+use crate::{
+    bindings::{self, ib_send_wr},
+    mr_pool::{MrLeases, MrPool},
+    stats::Counter,
+    verbs::{Device, Direction, Mr, MrScratch, Qp},
+};
+use core::{mem::ManuallyDrop, num::NonZeroU32, ptr, slice};
+use kernel::prelude::*;
+
+static_assert!(super::plan::MAX_MR_DEPTH as usize == MrScratch::DEPTH);
+
+/// The head of a context that uses MRs.
+///
+/// # Invariants
+///
+/// `steps` has the context's `nr_ops` steps, in one of `blocks`, which the context owns. The
+/// first `leased` of them each hold a lease from the QP's `sig_mrs` if `integrity` is set, and
+/// from its `rdma_mrs` if not.
+#[repr(C)]
+pub(super) struct Registered {
+    /// First, where C finds `reg`.
+    steps: *mut Step,
+    leased: u32,
+    pub(super) direction: Direction,
+    blocks: [*mut c_void; 2],
+    /// The list of protection information.
+    pub(super) protection: Mapping,
+    integrity: bool,
+    /// Whether these MRs also serve WRITEs, which leave them valid.
+    forced: bool,
+}
+
+/// Leases MRs, at most `max_mrs`, and loads the runs into them.
+///
+/// Fails with `EAGAIN` if the pool is short of MRs now, and with `E2BIG` if it always will be.
+#[inline(always)]
+pub(super) fn load<'a, S: Source>(
+    job: &Job<'a>,
+    runs: Merged<S>,
+    max_mrs: usize,
+) -> Result<MrLeases<'a>> {
+    let depth = NonZeroU32::new(job.mr_depth()).ok_or(EOPNOTSUPP)?;
+    let pool = MrPool::rdma(job.qp);
+    let mut windows = Windows::new(runs, depth);
+    let mut leases = MrLeases::new(pool);
+    loop {
+        let taken = leases.len();
+        let Some(mr) = leases.add() else {
+            return Err(shortage(pool, taken, windows.clone()));
+        };
+        load_window(mr, &mut windows)?;
+        if windows.is_done() {
+            return Ok(leases);
+        }
+        if leases.len() >= max_mrs {
+            return Err(E2BIG);
+        }
+    }
+}
+
+#[inline(always)]
+fn load_window<S: Source>(mr: &Mr, windows: &mut Windows<S>) -> Result {
+    let mut staged = MrScratch::lock();
+    loop {
+        let mut after = windows.clone();
+        let window = after.next(|index, run| staged.set(index, run.address, run.len.get()))?;
+        // SAFETY: The runs are mapped. A pooled MR's key is in use by no request, and if it is
+        // still valid it is of no use to a peer.
+        let mapped = unsafe { mr.map(&mut staged, window.entries) };
+        if mapped == Ok(window.entries) && mr.length() == u64::from(window.bytes) {
+            *windows = after;
+            return Ok(());
+        }
+        if !windows.count_pages() {
+            return Err(mapped.err().unwrap_or(EINVAL));
+        }
+    }
+}
+
+/// Tells "later" from "never".
+#[cold]
+#[inline(never)]
+fn shortage<S: Source>(pool: MrPool<'_>, taken: usize, rest: Windows<S>) -> Error {
+    match rest.count() {
+        Ok(more) if taken + more > pool.capacity() => E2BIG,
+        Ok(_) => EAGAIN,
+        Err(malformed) => malformed,
+    }
+}
+
+/// Memory for the steps. Getting it is the last thing that can fail.
+pub(super) struct Room {
+    steps: *mut Step,
+    capacity: usize,
+    block: Option<Block>,
+}
+
+impl Room {
+    #[inline(always)]
+    pub(super) fn new(steps: usize, spare: &Spare) -> Result<Self> {
+        let bytes = steps.saturating_mul(size_of::<Step>());
+        let block = (bytes > spare.bytes)
+            .then(|| Block::new(bytes))
+            .transpose()?;
+        Ok(Self {
+            steps: block.as_ref().map_or(spare.start.cast(), Block::as_ptr),
+            capacity: steps,
+            block,
+        })
+    }
+}
+
+/// Builds a step for each MR and makes the context live. Returns how many send queue entries any
+/// post of it can take.
+///
+/// `protection` is `Some` for a signature context, with the bytes of its one MR that do not
+/// cross the wire.
+///
+/// # Safety
+///
+/// `room` must have been made for `leases` and `spare`. The leases must come from the pool that
+/// `protection` implies, and hold at most `MAX_BYTES` in all.
+#[inline(always)]
+pub(super) unsafe fn link(
+    job: &Job<'_>,
+    mut leases: MrLeases<'_>,
+    room: Room,
+    spare: Spare,
+    protection: Option<(Mapping, u32)>,
+) -> u32 {
+    let (registration, hidden) = match protection {
+        Some((_, hidden)) => (bindings::IB_WR_REG_MR_INTEGRITY, hidden),
+        None => (bindings::IB_WR_REG_MR, 0),
+    };
+    let (mut count, mut wrs, mut done) = (0u32, 0u32, 0u32);
+    while let Some(mr) = leases.pop() {
+        debug_assert!((count as usize) < room.capacity);
+        let len = (mr.length() as u32).wrapping_sub(hidden);
+        // SAFETY: There is room for a step for each lease.
+        let most = unsafe {
+            Step::init(
+                room.steps.add(count as usize),
+                job,
+                mr,
+                registration,
+                done,
+                len,
+            )
+        };
+        (count, wrs, done) = (
+            count.wrapping_add(1),
+            wrs.wrapping_add(most),
+            done.wrapping_add(len),
+        );
+    }
+
+    // INVARIANT: Each step took a lease over.
+    let head = Registered {
+        steps: room.steps,
+        leased: count,
+        direction: job.request.direction,
+        blocks: [Block::into_raw(room.block), Block::into_raw(spare.block)],
+        protection: protection.map_or(Mapping::NONE, |(mapping, _)| mapping),
+        integrity: protection.is_some(),
+        forced: job.request.force_mr,
+    };
+    // SAFETY: The job has the context to itself.
+    unsafe {
+        (&raw mut (*job.state).head.registered).write(ManuallyDrop::new(head));
+        (*job.state).kind = Kind::Registered;
+        (*job.state).nr_ops = count;
+    }
+    if protection.is_some() {
+        Counter::SignatureContexts.add(1);
+        Counter::SignatureBytes.add(done);
+    } else {
+        Counter::MrContexts.add(1);
+        Counter::MrBytes.add(done);
+    }
+    wrs
+}
+
+impl Registered {
+    /// # Safety
+    ///
+    /// `state` must be a context of [`Kind::Registered`] that nothing else uses during `'a`.
+    #[inline(always)]
+    pub(super) unsafe fn of<'a>(state: *mut State) -> &'a mut Self {
+        // SAFETY: By the invariant of that kind.
+        unsafe { &mut (*state).head.registered }
+    }
+
+    #[inline(always)]
+    fn steps(&mut self) -> &mut [Step] {
+        // SAFETY: By the type invariant.
+        unsafe { slice::from_raw_parts_mut(self.steps, self.leased as usize) }
+    }
+
+    /// Readies the MRs for a post, and returns the first and the last request. `None` once the
+    /// MRs are released.
+    #[inline]
+    pub(super) fn arm(&mut self, posting: Posting) -> Option<(*mut ib_send_wr, *mut ib_send_wr)> {
+        let forced = self.forced;
+        let (last, others) = self.steps().split_last_mut()?;
+        let mut first = last.arm(posting, forced);
+        for step in others.iter_mut().rev() {
+            step.transfer().next = first;
+            first = step.arm(posting, forced);
+        }
+        Some((first, ptr::from_mut(last.transfer())))
+    }
+
+    /// After a [`Posting::Certain`] that stopped at `rejected`, takes back what did not happen.
+    #[cold]
+    pub(super) fn disarm_from(&mut self, rejected: *const ib_send_wr) {
+        let mut steps = self
+            .steps()
+            .iter_mut()
+            .skip_while(|step| !step.has(rejected));
+        if let Some(step) = steps.next() {
+            step.disarm(Some(rejected));
+        }
+        steps.for_each(|step| step.disarm(None));
+    }
+
+    /// # Safety
+    ///
+    /// `qp` must be the context's, and the device must be done with the requests.
+    #[inline]
+    pub(super) unsafe fn release_mrs(&mut self, qp: &Qp) {
+        let pool = if self.integrity {
+            MrPool::integrity(qp)
+        } else {
+            MrPool::rdma(qp)
+        };
+        // SAFETY: The steps hold leases from this pool, and the next line forgets them.
+        unsafe { pool.put_all(self.steps().iter().map(Step::mr)) };
+        self.leased = 0;
+    }
+
+    /// # Safety
+    ///
+    /// `device` must be the context's and done with its memory. Nothing may use the context
+    /// afterwards.
+    #[inline]
+    pub(super) unsafe fn free(&mut self, device: &Device) {
+        // SAFETY: The context owns the mapping and the blocks.
+        unsafe {
+            if self.integrity {
+                self.protection.undo(device, self.direction);
+            }
+            self.blocks.into_iter().for_each(|block| Block::free(block));
+        }
+    }
+}

@@ -1,0 +1,50 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Thin wrappers of ib_core's objects.
+//!
+//! C code changes these objects concurrently, so a wrapper reads single fields through a raw
+//! pointer and never forms a reference to the whole structure.
+
+mod device;
+pub(crate) mod dma;
+pub(crate) mod list;
+mod mr;
+pub(crate) mod page;
+mod qp;
+
+pub use device::{Device, Port};
+pub use mr::{Mr, MrShape};
+pub(crate) use mr::{MrScratch, ScratchAllocation};
+pub use qp::Qp;
+
+use crate::bindings::dma_data_direction;
+use kernel::prelude::*;
+
+/// Which way the bytes of a transfer travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Direction {
+    /// An RDMA WRITE, from local memory to the peer: `DMA_TO_DEVICE`.
+    Write = 1,
+    /// An RDMA READ, from the peer to local memory: `DMA_FROM_DEVICE`.
+    Read = 2,
+}
+
+impl Direction {
+    #[inline]
+    pub(crate) fn from_raw(raw: dma_data_direction) -> Result<Self> {
+        match raw {
+            dma_data_direction::DMA_TO_DEVICE => Ok(Self::Write),
+            dma_data_direction::DMA_FROM_DEVICE => Ok(Self::Read),
+            _ => Err(EINVAL),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn as_raw(self) -> dma_data_direction {
+        match self {
+            Self::Write => dma_data_direction::DMA_TO_DEVICE,
+            Self::Read => dma_data_direction::DMA_FROM_DEVICE,
+        }
+    }
+}

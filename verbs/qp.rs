@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Queue pairs.
+
+use super::{Device, Direction};
+use crate::bindings;
+use core::ptr;
+use kernel::{prelude::*, types::Opaque};
+
+/// A `struct ib_qp`.
+///
+/// # Invariants
+///
+/// The QP came from `ib_create_qp()`, so it has a PD and its limits are constant.
+#[repr(transparent)]
+pub struct Qp(Opaque<bindings::ib_qp>);
+
+// SAFETY: The methods read constant fields or call verbs, which do their own locking.
+unsafe impl Sync for Qp {}
+
+/// A post that the device refused.
+pub(crate) struct Refusal {
+    pub(crate) error: Error,
+    /// The device accepted the requests before this one. Null if it does not say.
+    pub(crate) first_rejected: *const bindings::ib_send_wr,
+}
+
+impl Qp {
+    /// Borrows a QP.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must come from `ib_create_qp()`, with a PD, and not be destroyed during `'a`.
+    #[inline]
+    pub unsafe fn from_raw<'a>(raw: *mut bindings::ib_qp) -> &'a Self {
+        // SAFETY: `Self` is transparent, and the caller vouches for `raw`.
+        unsafe { &*raw.cast() }
+    }
+
+    /// The C structure.
+    #[inline]
+    pub fn as_raw(&self) -> *mut bindings::ib_qp {
+        self.0.get()
+    }
+
+    /// The device that the QP is on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        // SAFETY: The field is constant, and a device outlives its QPs.
+        unsafe { Device::from_raw((*self.as_raw()).device) }
+    }
+
+    #[inline]
+    pub(crate) fn pd(&self) -> *mut bindings::ib_pd {
+        // SAFETY: Constant, by the type invariant.
+        unsafe { (*self.as_raw()).pd }
+    }
+
+    /// The key under which the device reaches any mapped local memory.
+    #[inline]
+    pub(crate) fn local_dma_lkey(&self) -> u32 {
+        // SAFETY: The field is constant, and a PD outlives its QPs.
+        unsafe { (*self.pd()).local_dma_lkey }
+    }
+
+    /// The most SGEs in one READ or WRITE, which can be fewer than the device allows.
+    #[inline]
+    pub(crate) fn max_sge(&self, direction: Direction) -> u32 {
+        // SAFETY: Constant, by the type invariant.
+        unsafe {
+            match direction {
+                Direction::Read => (*self.as_raw()).max_read_sge,
+                Direction::Write => (*self.as_raw()).max_write_sge,
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_integrity(&self) -> bool {
+        // SAFETY: Constant, by the type invariant.
+        unsafe { (*self.as_raw()).integrity_en }
+    }
+
+    /// Posts a chain of send requests. Does not sleep.
+    ///
+    /// # Safety
+    ///
+    /// The chain must be valid for the call, and what it names until the device is done with it.
+    #[inline]
+    pub(crate) unsafe fn post_send(
+        &self,
+        first: *const bindings::ib_send_wr,
+    ) -> Result<(), Refusal> {
+        let mut first_rejected = ptr::null();
+        // SAFETY: A registered device's operations are constant; the caller vouches for the chain.
+        let status = unsafe {
+            match (*self.device().as_raw()).ops.post_send {
+                Some(post_send) => post_send(self.as_raw(), first, &mut first_rejected),
+                None => EOPNOTSUPP.to_errno(),
+            }
+        };
+        if status == 0 {
+            return Ok(());
+        }
+        Err(Refusal {
+            // Some drivers return a positive errno.
+            error: Error::from_errno(status.wrapping_abs().wrapping_neg()),
+            first_rejected,
+        })
+    }
+}
