@@ -70,9 +70,11 @@ def build(kernel: Kernel) -> Build:
         objects = (result.output / "modules.order").read_text().split()
         ours = [(result.output / name).with_suffix(".ko") for name in objects]
         added = sorted(kernel.added_modules.rglob("*.ko"))
-        # Our modules are linked, not copied, so only their dependencies can go stale.
+        # Our modules are linked, not copied, so only what depmod reads of them can go stale.
+        exports = (result.output / "Module.symvers").read_text().splitlines()
         copied = [*added, kernel.image, Path(rebind.__file__), Path(__file__)]
         inputs = digest(
+            *(line.partition("\t")[2] for line in exports if "\t_R" not in line),
             *(f"{module} {rebind.dependencies(module.read_bytes())}" for module in ours),
             *(f"{path} {path.stat().st_mtime_ns}" for path in copied),
         )
