@@ -1,0 +1,188 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The hardware, as a model behind one lock.
+
+use kernel::{
+    new_delayed_work, new_mutex, new_spinlock_irq, new_work,
+    prelude::*,
+    sync::{Arc, ArcBorrow, Mutex, SpinLockIrq, SpinLockIrqGuard},
+    workqueue::{self, impl_has_delayed_work, impl_has_work, DelayedWork, Work, WorkItem},
+};
+
+use crate::{bindings, bus::Bus, cm, faults::Countdown, faults::Countdowns};
+use crate::{Counts, Profile, Rule, Timing};
+
+pub(crate) mod cq;
+mod execute;
+pub(crate) mod keys;
+pub(crate) mod layout;
+pub(crate) mod qp;
+mod queues;
+pub(crate) mod request;
+mod ring;
+pub(crate) mod signature;
+mod table;
+
+use table::Table;
+
+pub(crate) const MAX_QPS: u32 = 256;
+pub(crate) const MAX_CQS: u32 = 512;
+pub(crate) const MAX_CQES: u32 = 1 << 18;
+pub(crate) const MAX_MESSAGE: u32 = 1 << 31;
+pub(crate) const MAX_READ_DEPTH: u32 = 16;
+
+const RUN: u64 = 0;
+const TICK: u64 = 1;
+
+#[pin_data]
+pub(crate) struct Adapter {
+    pub(crate) profile: Profile,
+    pub(crate) bus: Bus,
+    #[pin]
+    state: SpinLockIrq<State>,
+    /// Taken before `state`.
+    #[pin]
+    pub(crate) cm: Mutex<cm::Manager>,
+    #[pin]
+    run: Work<Self, RUN>,
+    #[pin]
+    tick: DelayedWork<Self, TICK>,
+}
+
+impl_has_work! { impl HasWork<Self, RUN> for Adapter { self.run } }
+impl_has_delayed_work! { impl HasDelayedWork<Self, TICK> for Adapter { self.tick } }
+
+pub(crate) struct State {
+    profile: Profile,
+    pub(crate) keys: keys::Keys,
+    pub(crate) qps: Table<qp::Qp>,
+    pub(crate) cqs: Table<cq::Cq>,
+    pub(crate) counts: Counts,
+    pub(crate) countdowns: Countdowns,
+    pub(crate) timing: Timing,
+    pub(crate) last_violation: Option<Rule>,
+    holds_completions: bool,
+    /// Whether the worker has WRs to execute or connections to close.
+    needs_worker: bool,
+    /// Every byte passes through here, as through an adapter's packet buffer.
+    packet: KVec<u8>,
+}
+
+impl Adapter {
+    pub(crate) fn new(profile: &Profile, bus: Bus) -> Result<Arc<Self>> {
+        if profile.max_send_sge.max(profile.max_recv_sge) as usize > request::MAX_SGES {
+            return Err(EINVAL);
+        }
+        let state = State {
+            profile: *profile,
+            keys: keys::Keys::new(profile.max_mr)?,
+            qps: Table::new(MAX_QPS)?,
+            cqs: Table::new(MAX_CQS)?,
+            counts: Counts::default(),
+            countdowns: Countdowns::default(),
+            timing: Timing::default(),
+            last_violation: None,
+            holds_completions: false,
+            needs_worker: false,
+            packet: KVec::from_elem(0, 4096, GFP_KERNEL)?,
+        };
+        let adapter = pin_init!(Self {
+            profile: *profile,
+            bus,
+            state <- new_spinlock_irq!(state),
+            cm <- new_mutex!(cm::Manager::default()),
+            run <- new_work!("rdma_strict::run"),
+            tick <- new_delayed_work!("rdma_strict::tick"),
+        });
+        Arc::pin_init(adapter, GFP_KERNEL)
+    }
+
+    /// For changes that post no WR and fail no QP. The others need [`Self::update`].
+    pub(crate) fn lock(&self) -> SpinLockIrqGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// Changes the state, and wakes the worker if that left it something to do.
+    pub(crate) fn update<T>(self: ArcBorrow<'_, Self>, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.lock();
+        let result = change(&mut state);
+        if core::mem::take(&mut state.needs_worker) {
+            drop(state);
+            // It fails only if the work is already queued.
+            let _ = workqueue::system_highpri().enqueue::<_, RUN>(Arc::from(self));
+        }
+        result
+    }
+
+    /// Has the connection manager's clock advance in a second.
+    pub(crate) fn schedule_tick(self: ArcBorrow<'_, Self>) {
+        let second = kernel::time::msecs_to_jiffies(1000);
+        // It fails only if a tick is already due.
+        let _ = workqueue::system_highpri().enqueue_delayed::<_, TICK>(Arc::from(self), second);
+    }
+
+    /// Waits for the workers, once no consumer is left to wake them.
+    pub(crate) fn quiesce(&self) {
+        // SAFETY: Both are initialised, and the first is the `work` of a `delayed_work`, at
+        // offset zero.
+        unsafe {
+            let tick = Work::raw_get(DelayedWork::raw_as_work(&self.tick));
+            bindings::flush_delayed_work(tick.cast());
+            bindings::flush_work(Work::raw_get(&self.run));
+        }
+    }
+
+    pub(crate) fn counts(&self) -> Counts {
+        let state = self.lock();
+        let mut counts = state.counts;
+        counts.qps = state.qps.iter().count() as u64;
+        counts.cqs = state.cqs.iter().count() as u64;
+        state.keys.count(&mut counts);
+        self.bus.count(&mut counts);
+        counts
+    }
+}
+
+impl WorkItem<RUN> for Adapter {
+    type Pointer = Arc<Self>;
+
+    fn run(this: Arc<Self>) {
+        this.lock().run_all(&this.bus);
+        this.cm.lock().close_broken(this.as_arc_borrow());
+    }
+}
+
+impl WorkItem<TICK> for Adapter {
+    type Pointer = Arc<Self>;
+
+    fn run(this: Arc<Self>) {
+        this.cm.lock().tick(this.as_arc_borrow());
+    }
+}
+
+impl State {
+    pub(crate) fn record(&mut self, rule: Rule) {
+        pr_info!("broken rule: {rule:?}\n");
+        self.counts.violations += 1;
+        self.last_violation = Some(rule);
+    }
+
+    /// Records a rule that a call broke, and gives the call's error.
+    pub(crate) fn refuse(&mut self, rule: Rule) -> Error {
+        self.record(rule);
+        match rule {
+            Rule::SendQueueFull | Rule::ReceiveQueueFull => ENOMEM,
+            Rule::MrBusy => EBUSY,
+            _ => EINVAL,
+        }
+    }
+
+    /// Fails if the chosen fault is due.
+    pub(crate) fn risk(&mut self, fault: fn(&mut Countdowns) -> &mut Countdown) -> Result {
+        if fault(&mut self.countdowns).strikes() {
+            self.counts.faults += 1;
+            return Err(ENOMEM);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,126 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A queue pair and its two work queues.
+
+use kernel::prelude::*;
+
+use super::{
+    request::{Request, Sge, SgeList},
+    ring::Ring,
+};
+use crate::{bindings, verbs::QpPointer};
+
+/// A WR's place in its queue, counted from 1.
+pub(super) type Sequence = u64;
+
+#[derive(Clone, Copy)]
+pub(super) struct Entry<T> {
+    pub(super) id: u64,
+    pub(super) sequence: Sequence,
+    pub(super) request: T,
+    sges: usize,
+}
+
+/// A WR holds its slot until the consumer has polled its completion, or that of a later WR.
+pub(crate) struct WorkQueue<T> {
+    pub(crate) cq: u32,
+    pub(crate) depth: u32,
+    pub(crate) max_sges: u32,
+    waiting: Ring<Entry<T>>,
+    sges: Ring<Sge>,
+    posted: Sequence,
+    pub(super) retired: Sequence,
+}
+
+impl<T: Copy> WorkQueue<T> {
+    pub(crate) fn new(cq: u32, depth: u32, max_sges: u32) -> Result<Self> {
+        Ok(Self {
+            cq,
+            depth,
+            max_sges,
+            waiting: Ring::new(depth as usize)?,
+            sges: Ring::new((depth as usize).saturating_mul(max_sges as usize))?,
+            posted: 0,
+            retired: 0,
+        })
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.posted - self.retired >= u64::from(self.depth)
+    }
+
+    /// Needs a queue that is not full, and at most `max_sges` SGEs.
+    pub(super) fn push(&mut self, id: u64, request: T, sges: &[Sge]) -> Result {
+        self.posted += 1;
+        self.waiting.push(Entry {
+            id,
+            sequence: self.posted,
+            request,
+            sges: sges.len(),
+        })?;
+        sges.iter().try_for_each(|sge| self.sges.push(*sge))
+    }
+
+    pub(super) fn pop(&mut self) -> Option<(Entry<T>, SgeList)> {
+        let entry = self.waiting.pop()?;
+        let sges = (0..entry.sges).filter_map(|_| self.sges.pop()).collect();
+        Some((entry, sges))
+    }
+
+    pub(super) fn waiting_keys(&self) -> impl Iterator<Item = u32> + '_ {
+        self.sges.iter().map(|sge| sge.key)
+    }
+}
+
+/// What a QP is created with.
+#[derive(Clone, Copy)]
+pub(crate) struct Attributes {
+    pub(crate) pd: usize,
+    pub(crate) signals_all: bool,
+    pub(crate) integrity: bool,
+}
+
+pub(crate) struct Qp {
+    pub(crate) ib: QpPointer,
+    pub(crate) attributes: Attributes,
+    pub(crate) state: bindings::ib_qp_state,
+    pub(crate) send: WorkQueue<Request>,
+    pub(crate) receive: WorkQueue<()>,
+    pub(crate) peer: Option<u32>,
+    pub(crate) initiator_depth: u32,
+    pub(crate) responder_resources: u32,
+    /// References that the iWARP CM holds.
+    pub(crate) cm_references: u32,
+    /// The last fenced WR that executed.
+    pub(super) fence: Sequence,
+}
+
+impl Qp {
+    pub(crate) fn new(
+        ib: QpPointer,
+        attributes: Attributes,
+        send: WorkQueue<Request>,
+        receive: WorkQueue<()>,
+    ) -> Self {
+        Self {
+            ib,
+            attributes,
+            state: bindings::IB_QPS_RESET,
+            send,
+            receive,
+            peer: None,
+            initiator_depth: 0,
+            responder_resources: 0,
+            cm_references: 0,
+            fence: 0,
+        }
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.state == bindings::IB_QPS_ERR
+    }
+
+    pub(super) fn is_connected_to(&self, peer: u32) -> bool {
+        matches!(self.state, bindings::IB_QPS_RTR | bindings::IB_QPS_RTS) && self.peer == Some(peer)
+    }
+}

@@ -1,0 +1,97 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Work requests, as the device keeps them once the post has returned.
+
+use core::ops::Deref;
+
+use super::signature;
+use crate::bindings;
+
+pub(crate) const MAX_SGES: usize = 32;
+
+/// A range of addresses under a key, local or remote.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Sge {
+    pub(crate) address: u64,
+    pub(crate) length: u32,
+    pub(crate) key: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct SgeList {
+    entries: [Sge; MAX_SGES],
+    len: usize,
+}
+
+impl FromIterator<Sge> for SgeList {
+    fn from_iter<I: IntoIterator<Item = Sge>>(sges: I) -> Self {
+        let mut list = Self::default();
+        for (entry, sge) in list.entries.iter_mut().zip(sges) {
+            *entry = sge;
+            list.len += 1;
+        }
+        list
+    }
+}
+
+impl Deref for SgeList {
+    type Target = [Sge];
+
+    fn deref(&self) -> &[Sge] {
+        &self.entries[..self.len]
+    }
+}
+
+pub(super) fn total_length(sges: &[Sge]) -> u64 {
+    sges.iter().map(|sge| u64::from(sge.length)).sum()
+}
+
+/// What a driver reads from the WR and the `ib_mr` while it posts a registration.
+#[derive(Clone, Copy)]
+pub(crate) struct Registration {
+    pub(crate) mr: u32,
+    pub(crate) key: u32,
+    pub(crate) access: u32,
+    pub(crate) iova: u64,
+    pub(crate) length: u64,
+    pub(crate) signature: Option<signature::Settings>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Remote {
+    pub(crate) address: u64,
+    pub(crate) key: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Operation {
+    Send {
+        invalidate: Option<u32>,
+    },
+    Write(Remote),
+    Read {
+        from: Remote,
+        invalidate: Option<u32>,
+    },
+    Register(Registration),
+    Invalidate(u32),
+}
+
+impl Operation {
+    pub(super) fn completion_opcode(&self) -> bindings::ib_wc_opcode {
+        match self {
+            Self::Send { .. } => bindings::IB_WC_SEND,
+            Self::Write(_) => bindings::IB_WC_RDMA_WRITE,
+            Self::Read { .. } => bindings::IB_WC_RDMA_READ,
+            Self::Register(_) => bindings::IB_WC_REG_MR,
+            Self::Invalidate(_) => bindings::IB_WC_LOCAL_INV,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Request {
+    pub(crate) operation: Operation,
+    pub(crate) signalled: bool,
+    pub(crate) fenced: bool,
+}

@@ -1,0 +1,21 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The library's bindings, and this module's shims.
+
+#![allow(
+    clippy::all,
+    clippy::ptr_as_ptr,
+    clippy::undocumented_unsafe_blocks,
+    dead_code,
+    improper_ctypes,
+    non_camel_case_types,
+    unreachable_pub,
+    unsafe_op_in_unsafe_fn
+)]
+
+pub(crate) use rdma_rw_rs::bindings::*;
+
+include!(concat!(
+    env!("RDMA_RW_RS_OBJ"),
+    "/kunit/strict/shims_generated.rs"
+));

@@ -1,0 +1,77 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a device has done, and what it holds.
+
+/// A snapshot of a device's counters. The WR counts are of those executed with success.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// SEND and SEND_WITH_INV.
+    pub sends: u64,
+    /// RDMA WRITE.
+    pub writes: u64,
+    /// RDMA READ and READ_WITH_INV.
+    pub reads: u64,
+    /// REG_MR and REG_MR_INTEGRITY.
+    pub registrations: u64,
+    /// LOCAL_INV.
+    pub local_invalidations: u64,
+    /// Those of `sends` that were SEND_WITH_INV.
+    pub remote_invalidations: u64,
+    /// Those of `reads` that were READ_WITH_INV.
+    pub read_invalidations: u64,
+    /// READ_WITH_INVs whose `invalidate_rkey` was not the key of their SGE.
+    pub stale_invalidate_rkeys: u64,
+    /// SGEs of the SENDs, WRITEs and READs.
+    pub sges: u64,
+    /// Bytes that they moved.
+    pub bytes: u64,
+    /// WRs that were flushed, receives included.
+    pub flushed: u64,
+    /// Posts that returned only after their completions were handled.
+    pub early_completions: u64,
+    /// Faults that struck.
+    pub faults: u64,
+    /// Times that a [`Rule`](crate::Rule) was broken.
+    pub violations: u64,
+
+    /// PDs that exist.
+    pub pds: u64,
+    /// CQs that exist.
+    pub cqs: u64,
+    /// QPs that exist.
+    pub qps: u64,
+    /// MRs that exist, apart from the PDs' own.
+    pub mrs: u64,
+    /// Those of `mrs` that are registered.
+    pub valid_mrs: u64,
+    /// Those of `valid_mrs` that a peer may read or write.
+    pub exposed_mrs: u64,
+
+    /// Ranges that are mapped for DMA. Virtual DMA has none.
+    pub mappings: u64,
+    /// Ranges that were ever mapped.
+    pub maps: u64,
+    /// Unmaps that matched no mapping.
+    pub stray_unmaps: u64,
+}
+
+impl Counts {
+    /// WRs of every opcode.
+    pub fn work_requests(&self) -> u64 {
+        self.sends + self.writes + self.reads + self.registrations + self.local_invalidations
+    }
+
+    pub(crate) fn named(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        macro_rules! named {
+            ($($field:ident)*) => {{
+                let Self { $($field),* } = *self;
+                [$((stringify!($field), $field)),*].into_iter()
+            }};
+        }
+        named!(
+            sends writes reads registrations local_invalidations remote_invalidations
+            read_invalidations stale_invalidate_rkeys sges bytes flushed early_completions
+            faults violations pds cqs qps mrs valid_mrs exposed_mrs mappings maps stray_unmaps
+        )
+    }
+}

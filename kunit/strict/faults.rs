@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Failures and timings that a test can ask for.
+
+/// An operation that can be made to fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Creating a PD, CQ, QP or MR gives `ENOMEM`. A PD is two allocations, with its own MR.
+    Allocation,
+    /// Entering a physically contiguous range into the IOMMU gives `ENOMEM`.
+    DmaMapping,
+    /// `ib_map_mr_sg` or `ib_map_mr_sg_pi` gives `ENOMEM`.
+    MrMapping,
+    /// A send WR is refused with `ENOMEM`, after those before it in the chain were accepted.
+    Post,
+    /// A send WR completes with `IB_WC_GENERAL_ERR`, without having taken effect.
+    Execution,
+}
+
+/// When send WRs execute.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Timing {
+    /// On a workqueue, some time after the post.
+    #[default]
+    Deferred,
+    /// During the post.
+    Immediate,
+    /// During the post, which then waits until the completion handlers have run. It cannot
+    /// wait if its caller is atomic, or if the CQ is not armed.
+    BeforePostReturns,
+    /// Not until the timing changes.
+    Paused,
+}
+
+/// Strikes once, after letting a number of operations pass.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Countdown(pub(crate) Option<u32>);
+
+impl Countdown {
+    pub(crate) fn strikes(&mut self) -> bool {
+        let due = self.0 == Some(0);
+        self.0 = self.0.and_then(|left| left.checked_sub(1));
+        due
+    }
+}
+
+/// A countdown for each [`Fault`] of the adapter. That of the IOMMU is in the bus's ledger.
+#[derive(Default)]
+pub(crate) struct Countdowns {
+    pub(crate) allocation: Countdown,
+    pub(crate) mr_mapping: Countdown,
+    pub(crate) post: Countdown,
+    pub(crate) execution: Countdown,
+}
