@@ -1,0 +1,22 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Shows that each check of the strict device refuses a wrong request and passes a right one.
+
+use kernel::prelude::*;
+
+mod ib_core;
+
+module! {
+    type: Tests,
+    name: "rdma_strict_tests",
+    description: "KUnit tests of rdma_strict",
+    license: "GPL v2",
+}
+
+struct Tests;
+
+impl kernel::Module for Tests {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        Ok(Self)
+    }
+}
