@@ -32,8 +32,11 @@ struct Library {
 
 impl kernel::Module for Library {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        verbs::page::calibrate();
-        rw::learn_force_mr()?;
+        // SAFETY: The module is loading.
+        unsafe {
+            verbs::page::calibrate();
+            rw::learn_force_mr()?;
+        }
         let directory = debugfs::Dir::new(c"rdma_rw_rs");
         Ok(Self {
             _stats: KBox::pin_init(directory.read_only_file(c"stats", stats::Stats), GFP_KERNEL)?,

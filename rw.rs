@@ -56,6 +56,7 @@ use job::Job;
 use kernel::{prelude::*, types::Opaque};
 use mapping::Mapping;
 use registered::Registered;
+use segment::Segment;
 use state::{Kind, State};
 
 /// The remote side of a transfer.
@@ -144,6 +145,25 @@ impl RawCtx {
         error
     }
 
+    /// # Safety
+    ///
+    /// As for [`Self::init_sg`], of the memory in `range`.
+    #[inline(always)]
+    unsafe fn try_single(
+        &self,
+        qp: &Qp,
+        port: u32,
+        request: Request,
+        range: impl FnOnce() -> Option<Segment>,
+    ) -> bool {
+        if request.force_mr || qp.device().dma().is_some() {
+            return false;
+        }
+        let Some(range) = range() else { return false };
+        // SAFETY: The caller promises what the job needs.
+        unsafe { Job::new(self.state(), qp, port, request) }.is_ok_and(|job| job.try_single(range))
+    }
+
     /// Prepares to move a scatterlist's bytes from `offset` on. Returns the most send queue
     /// entries that one post takes. Sleeps.
     ///
@@ -161,12 +181,32 @@ impl RawCtx {
         offset: u32,
         request: Request,
     ) -> Result<u32> {
-        // SAFETY: The caller promises what the job needs.
-        match unsafe { Job::new(self.state(), qp, port, request) } {
-            Ok(job) => job.scatterlist(list, offset),
-            Err(error) => Err(error),
+        // SAFETY: The same requirements.
+        unsafe {
+            if self.try_single(qp, port, request, || list.only_range(offset)) {
+                return Ok(1);
+            }
+            self.init_any_sg(qp, port, list, offset, request)
         }
-        .map_err(|error| self.refuse(error))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::init_sg`].
+    #[inline(never)]
+    unsafe fn init_any_sg(
+        &self,
+        qp: &Qp,
+        port: u32,
+        list: SgList<'_>,
+        offset: u32,
+        request: Request,
+    ) -> Result<u32> {
+        // SAFETY: The caller promises what the job needs.
+        let job = unsafe { Job::new(self.state(), qp, port, request) };
+        let job = job.map_err(|error| self.refuse(error))?;
+        job.scatterlist(list, offset)
+            .map_err(|error| self.refuse(error))
     }
 
     /// Like [`Self::init_sg`], for bvecs. The array itself is not needed after the call.
@@ -182,12 +222,30 @@ impl RawCtx {
         bvecs: Bvecs<'_>,
         request: Request,
     ) -> Result<u32> {
-        // SAFETY: The caller promises what the job needs.
-        match unsafe { Job::new(self.state(), qp, port, request) } {
-            Ok(job) => job.bvecs(bvecs),
-            Err(error) => Err(error),
+        // SAFETY: The same requirements.
+        unsafe {
+            if self.try_single(qp, port, request, || bvecs.only_range()) {
+                return Ok(1);
+            }
+            self.init_any_bvec(qp, port, bvecs, request)
         }
-        .map_err(|error| self.refuse(error))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::init_bvec`].
+    #[inline(never)]
+    unsafe fn init_any_bvec(
+        &self,
+        qp: &Qp,
+        port: u32,
+        bvecs: Bvecs<'_>,
+        request: Request,
+    ) -> Result<u32> {
+        // SAFETY: The caller promises what the job needs.
+        let job = unsafe { Job::new(self.state(), qp, port, request) };
+        let job = job.map_err(|error| self.refuse(error))?;
+        job.bvecs(bvecs).map_err(|error| self.refuse(error))
     }
 
     /// Like [`Self::init_sg`], with protection information that the device handles as
@@ -305,6 +363,22 @@ impl RawCtx {
     /// `qp` must be the context's, and the device must be done with the requests.
     #[inline(always)]
     pub unsafe fn destroy(&self, qp: &Qp) {
+        let state = self.state();
+        // SAFETY: A live context has a mapping, and the caller vouches for the rest.
+        unsafe {
+            if self.kind() == Some(Kind::Inline) && Mapping::load(state).is_none() {
+                (*state).nr_ops = 0;
+            } else {
+                self.release_all(qp);
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::destroy`].
+    #[inline(never)]
+    unsafe fn release_all(&self, qp: &Qp) {
         // SAFETY: The caller promises what both steps need.
         unsafe {
             self.release_mrs(qp);

@@ -5,6 +5,7 @@
 //! C code changes these objects concurrently, so a wrapper reads single fields through a raw
 //! pointer and never forms a reference to the whole structure.
 
+mod at_load;
 mod device;
 pub(crate) mod dma;
 pub(crate) mod list;
@@ -12,9 +13,10 @@ mod mr;
 pub(crate) mod page;
 mod qp;
 
+pub(crate) use at_load::AtLoad;
 pub use device::{Device, Port};
 pub use mr::{Mr, MrShape};
-pub(crate) use mr::{MrScratch, ScratchAllocation};
+pub(crate) use mr::{MrScratch, ScratchAllocation, StagedRange};
 pub use qp::Qp;
 
 use crate::bindings::dma_data_direction;

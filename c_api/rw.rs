@@ -45,13 +45,13 @@ unsafe extern "C" fn rs_rdma_rw_ctx_init(
     // SAFETY: The caller promises what each call needs.
     count_or_errno(unsafe {
         let (ctx, qp) = (RawCtx::from_raw(ctx), Qp::from_raw(qp));
-        match (
-            SgList::from_raw(sg, sg_cnt),
-            request(dir, remote_addr, rkey),
-        ) {
-            (Ok(list), Ok(request)) => ctx.init_sg(qp, port_num, list, sg_offset, request),
-            (Err(error), _) | (_, Err(error)) => Err(ctx.refuse(error)),
-        }
+        let refuse = |error| ctx.refuse(error);
+        request(dir, remote_addr, rkey)
+            .map_err(refuse)
+            .and_then(|request| {
+                let list = SgList::from_raw(sg, sg_cnt).map_err(refuse)?;
+                ctx.init_sg(qp, port_num, list, sg_offset, request)
+            })
     })
 }
 
@@ -73,13 +73,13 @@ unsafe extern "C" fn rs_rdma_rw_ctx_init_bvec(
     // SAFETY: The caller promises what each call needs.
     count_or_errno(unsafe {
         let (ctx, qp) = (RawCtx::from_raw(ctx), Qp::from_raw(qp));
-        match (
-            Bvecs::from_raw(bvecs, nr_bvec, iter),
-            request(dir, remote_addr, rkey),
-        ) {
-            (Ok(bvecs), Ok(request)) => ctx.init_bvec(qp, port_num, bvecs, request),
-            (Err(error), _) | (_, Err(error)) => Err(ctx.refuse(error)),
-        }
+        let refuse = |error| ctx.refuse(error);
+        request(dir, remote_addr, rkey)
+            .map_err(refuse)
+            .and_then(|request| {
+                let bvecs = Bvecs::from_raw(bvecs, nr_bvec, iter).map_err(refuse)?;
+                ctx.init_bvec(qp, port_num, bvecs, request)
+            })
     })
 }
 

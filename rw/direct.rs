@@ -40,18 +40,13 @@ impl SgeList {
         spare_bytes: impl FnOnce(usize) -> usize,
     ) -> Result<Self> {
         let lkey = job.qp.local_dma_lkey();
-        let sge = |run: Segment| ib_sge {
-            addr: run.address,
-            length: run.len.get(),
-            lkey,
-        };
 
         // SAFETY: The job has the context to itself.
         let slots = unsafe { &raw mut (*job.state).slots.sges }.cast::<ib_sge>();
         let mut len = 0;
         while let Some(run) = runs.next(max_len)? {
             // SAFETY: The loop ends before `len` reaches `INLINE_SGES`.
-            unsafe { slots.add(len).write(sge(run)) };
+            unsafe { slots.add(len).write(sge(run, lkey)) };
             len += 1;
             if len == INLINE_SGES || len >= inline {
                 break;
@@ -79,13 +74,10 @@ impl SgeList {
             }
             slice::from_raw_parts_mut(sges.add(len).cast::<MaybeUninit<ib_sge>>(), capacity - len)
         };
-        for slot in vacant {
-            let Some(run) = runs.next(max_len)? else {
-                break;
-            };
-            slot.write(sge(run));
-            len = len.wrapping_add(1);
-        }
+        let store = move |slot: &mut MaybeUninit<ib_sge>, addr, length| {
+            slot.write(ib_sge { addr, length, lkey });
+        };
+        len += runs.fill(vacant, max_len, store)?;
         // INVARIANT: As above, and they start the block.
         Ok(Self {
             sges,
@@ -120,6 +112,34 @@ impl SgeList {
     #[inline(always)]
     pub(super) fn into_spare(self) -> Spare {
         self.spare
+    }
+}
+
+/// Makes the context live with one request for one range.
+#[inline(always)]
+pub(super) fn single(job: &Job<'_>, run: Segment) {
+    // SAFETY: The job has the context to itself, and a QP with a job takes one SGE.
+    unsafe {
+        let sges = (&raw mut (*job.state).slots.sges).cast::<ib_sge>();
+        sges.write(sge(run, job.qp.local_dma_lkey()));
+        // INVARIANT: Just written, to the context's slots.
+        link(
+            job,
+            SgeList {
+                sges,
+                len: 1,
+                spare: Spare::NONE,
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn sge(run: Segment, lkey: u32) -> ib_sge {
+    ib_sge {
+        addr: run.address,
+        length: run.len.get(),
+        lkey,
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
     mapping::{Mapped, Mapping},
     plan::{self, Policy},
     registered::{self, Room},
-    segment::{Merged, Source},
+    segment::{Merged, Segment, Source},
     source::{Bvecs, SgDma, SgList},
     state::{IovaSlots, State},
     step::Step,
@@ -28,12 +28,11 @@ use kernel::{page::PAGE_SIZE, prelude::*};
 /// `state` is pinned, valid for writes, and used by nothing else. The memory that is passed to a
 /// method may be used by the device in the request's direction until the context is destroyed,
 /// and a scatterlist stays in place as long.
-#[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
     pub(super) state: *mut State,
     pub(super) qp: &'a Qp,
     pub(super) request: Request,
-    pub(super) policy: Policy,
+    pub(super) port: Port<'a>,
     pub(super) max_sge: NonZeroU32,
 }
 
@@ -52,19 +51,24 @@ impl<'a> Job<'a> {
             state,
             qp,
             request,
-            policy: policy(qp.device().port(port)?, request.force_mr),
+            port: qp.device().port(port)?,
             max_sge: NonZeroU32::new(qp.max_sge(request.direction)).ok_or(EINVAL)?,
         })
     }
 
     #[inline(always)]
     pub(super) fn mr_depth(&self) -> u32 {
-        super::provision::mr_depth(self.qp.device(), self.qp.has_integrity())
+        super::provision::mr_depth(self.port.device(), self.qp.has_integrity())
     }
 
     #[inline(always)]
     pub(super) fn max_bytes(&self) -> u32 {
         plan::max_bytes_at(self.request.remote_addr)
+    }
+
+    #[inline(always)]
+    fn policy(&self) -> Policy {
+        policy(self.port, self.request.force_mr)
     }
 
     #[inline(always)]
@@ -74,7 +78,7 @@ impl<'a> Job<'a> {
 
     #[inline(always)]
     fn requires_mr(&self) -> bool {
-        self.policy.requires_mr(self.is_read())
+        self.policy().requires_mr(self.is_read())
     }
 
     /// Records what the context's destruction has to unmap.
@@ -86,8 +90,8 @@ impl<'a> Job<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn scatterlist(self, list: SgList<'_>, offset: u32) -> Result<u32> {
-        if let Some(dma) = self.qp.device().dma() {
+    pub(super) fn scatterlist(&self, list: SgList<'_>, offset: u32) -> Result<u32> {
+        if let Some(dma) = self.port.device().dma() {
             return self.scatterlist_on_hardware(dma, list, offset);
         }
         let pages = list.in_space(AddressSpace::kernel_virtual());
@@ -95,9 +99,19 @@ impl<'a> Job<'a> {
         self.finish(wrs, Mapping::NONE)
     }
 
+    /// The commonest transfer, without the builders' loops. Returns whether it applies.
+    #[inline(always)]
+    pub(super) fn try_single(&self, range: Segment) -> bool {
+        if self.requires_mr() || range.len.get() > self.max_bytes() {
+            return false;
+        }
+        direct::single(self, range);
+        self.finish(1, Mapping::NONE).is_ok()
+    }
+
     #[inline(never)]
     fn scatterlist_on_hardware(
-        self,
+        &self,
         dma: &DmaDevice,
         list: SgList<'_>,
         offset: u32,
@@ -108,7 +122,7 @@ impl<'a> Job<'a> {
             bytes if bytes > self.max_bytes().into() => return Err(EMSGSIZE),
             _ => (),
         }
-        let (device, direction) = (self.qp.device(), self.request.direction);
+        let (device, direction) = (self.port.device(), self.request.direction);
         // SAFETY: The list passed its survey, and outlives the context by the type invariant.
         // `merged` is not used after `mapped` is gone.
         let (mapped, merged) = unsafe { Mapped::list(device, list, &survey, direction)? };
@@ -120,12 +134,12 @@ impl<'a> Job<'a> {
     /// A scatterlist may take an MR that it could do without. A bvec array never does: its
     /// consumers size their pools as if it did not.
     #[inline(always)]
-    fn build_for_list<S: Source>(self, runs: Merged<S>, max_len: u32) -> Result<u32> {
+    fn build_for_list<S: Source>(&self, runs: Merged<S>, max_len: u32) -> Result<u32> {
         if self.requires_mr() {
             return self.with_mrs(runs, usize::MAX);
         }
         if let Some(sges) =
-            self.policy
+            self.policy()
                 .mr_pays_past(self.is_read(), runs.remaining(), self.max_sge.get())
         {
             if let Some(wrs) = self.with_optional_mrs(runs.clone(), sges, max_len)? {
@@ -137,7 +151,7 @@ impl<'a> Job<'a> {
 
     #[inline(never)]
     fn with_optional_mrs<S: Source>(
-        self,
+        &self,
         runs: Merged<S>,
         sges: u32,
         max_len: u32,
@@ -157,11 +171,11 @@ impl<'a> Job<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn bvecs(self, bvecs: Bvecs<'_>) -> Result<u32> {
+    pub(super) fn bvecs(&self, bvecs: Bvecs<'_>) -> Result<u32> {
         if bvecs.bytes() > self.max_bytes() {
             return Err(EMSGSIZE);
         }
-        if let Some(dma) = self.qp.device().dma() {
+        if let Some(dma) = self.port.device().dma() {
             return self.bvecs_on_hardware(dma, bvecs);
         }
         let runs = Merged::new(bvecs.in_space(AddressSpace::kernel_virtual()), 0, u32::MAX)?;
@@ -169,8 +183,9 @@ impl<'a> Job<'a> {
     }
 
     #[inline(never)]
-    fn bvecs_on_hardware(self, dma: &DmaDevice, bvecs: Bvecs<'_>) -> Result<u32> {
-        let (device, direction, bytes) = (self.qp.device(), self.request.direction, bvecs.bytes());
+    fn bvecs_on_hardware(&self, dma: &DmaDevice, bvecs: Bvecs<'_>) -> Result<u32> {
+        let (device, direction, bytes) =
+            (self.port.device(), self.request.direction, bvecs.bytes());
         let runs = Merged::new(bvecs.in_space(AddressSpace::physical()), 0, u32::MAX)?;
 
         // SAFETY: By the type invariant, the slots are ours and the device may use the memory.
@@ -192,19 +207,19 @@ impl<'a> Job<'a> {
             dma.max_mapping()
         };
         if !self.requires_mr() {
-            let sges = SgeList::for_requests(&self, runs, max_len)?;
+            let sges = SgeList::for_requests(self, runs, max_len)?;
             // SAFETY: The SGEs are the caller's memory, and the context keeps them unchanged. On
             // failure `mapped` is undone before they are freed.
             unsafe {
                 let mapped = Mapped::ranges(device, dma, sges.as_raw(), direction)?;
-                return self.finish(direct::link(&self, sges), mapped.keep());
+                return self.finish(direct::link(self, sges), mapped.keep());
             }
         }
 
         // Room for the steps of a list without gaps, so that one allocation serves both.
         let pages = (bytes as usize).div_ceil(PAGE_SIZE) + 1;
         let steps = pages.div_ceil(self.mr_depth().max(1) as usize);
-        let sges = SgeList::collect(&self, runs, max_len, usize::MAX, |_| {
+        let sges = SgeList::collect(self, runs, max_len, usize::MAX, |_| {
             steps * size_of::<Step>()
         })?;
         let ranges = sges.as_raw();
@@ -213,20 +228,20 @@ impl<'a> Job<'a> {
         unsafe {
             let mapped = Mapped::ranges(device, dma, ranges, direction)?;
             let leases = registered::load(
-                &self,
+                self,
                 Merged::new((*ranges).iter(), 0, u32::MAX)?,
                 usize::MAX,
             )?;
             let room = Room::new(leases.len(), &spare)?;
             self.finish(
-                registered::link(&self, leases, room, spare, None),
+                registered::link(self, leases, room, spare, None),
                 mapped.keep(),
             )
         }
     }
 
     #[inline(always)]
-    fn build<S: Source>(self, runs: Merged<S>) -> Result<u32> {
+    fn build<S: Source>(&self, runs: Merged<S>) -> Result<u32> {
         if self.requires_mr() {
             self.with_mrs(runs, usize::MAX)
         } else {
@@ -235,18 +250,18 @@ impl<'a> Job<'a> {
     }
 
     #[inline(always)]
-    fn directly<S: Source>(self, runs: Merged<S>, max_len: u32) -> Result<u32> {
-        let sges = SgeList::for_requests(&self, runs, max_len)?;
+    fn directly<S: Source>(&self, runs: Merged<S>, max_len: u32) -> Result<u32> {
+        let sges = SgeList::for_requests(self, runs, max_len)?;
         // SAFETY: The list was just made for this job.
-        Ok(unsafe { direct::link(&self, sges) })
+        Ok(unsafe { direct::link(self, sges) })
     }
 
-    #[inline(never)]
-    fn with_mrs<S: Source>(self, runs: Merged<S>, max_mrs: usize) -> Result<u32> {
-        let leases = registered::load(&self, runs, max_mrs)?;
+    #[inline(always)]
+    fn with_mrs<S: Source>(&self, runs: Merged<S>, max_mrs: usize) -> Result<u32> {
+        let leases = registered::load(self, runs, max_mrs)?;
         let room = Room::new(leases.len(), &Spare::NONE)?;
         // SAFETY: The room was just made for these leases, and the callers bound the runs.
-        Ok(unsafe { registered::link(&self, leases, room, Spare::NONE, None) })
+        Ok(unsafe { registered::link(self, leases, room, Spare::NONE, None) })
     }
 }
 

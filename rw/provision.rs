@@ -9,24 +9,25 @@ use super::{
 use crate::{
     bindings,
     mr_pool::MrPool,
-    verbs::{Device, MrShape, Port, Qp},
+    verbs::{AtLoad, Device, MrShape, Port, Qp},
 };
-use kernel::{
-    prelude::*,
-    sync::atomic::{Atomic, Relaxed},
-};
+use kernel::prelude::*;
 
-static IB_CORE_FORCES_MR: Atomic<i32> = Atomic::new(0);
+static IB_CORE_FORCES_MR: AtLoad<bool> = AtLoad::new(false);
 
 /// Whether ib_core was loaded with `force_mr`, and so gives every QP a pool.
 #[inline]
 pub fn ib_core_forces_mr() -> bool {
-    IB_CORE_FORCES_MR.load(Relaxed) != 0
+    IB_CORE_FORCES_MR.get()
 }
 
 /// ib_core shows its `force_mr` nowhere, but sizes send queues by it. So ask about a made-up
 /// device that has no other reason to use MRs.
-pub(crate) fn learn_force_mr() -> Result {
+///
+/// # Safety
+///
+/// The module must still be loading.
+pub(crate) unsafe fn learn_force_mr() -> Result {
     // SAFETY: Both types are plain C data, for which all zeroes is a value.
     let (mut device, mut ports) = unsafe {
         let zeroed = GFP_KERNEL | __GFP_ZERO;
@@ -39,7 +40,8 @@ pub(crate) fn learn_force_mr() -> Result {
     device.port_data = ports.as_mut_ptr();
     // SAFETY: The function reads only the device's attributes and its port's capabilities.
     let wrs = unsafe { bindings::rdma_rw_max_send_wr(&mut *device, 1, 1, 0) };
-    IB_CORE_FORCES_MR.store((wrs > 1).into(), Relaxed);
+    // SAFETY: The caller vouches for the time.
+    unsafe { IB_CORE_FORCES_MR.set(wrs > 1) };
     Ok(())
 }
 

@@ -5,7 +5,7 @@
 use super::{
     block::{Block, Spare},
     mapping::Mapping,
-    segment::{Merged, Source, Windows},
+    segment::{Merged, Source, Window},
     state::{Kind, State},
     step::{Posting, Step},
     Job,
@@ -14,7 +14,7 @@ use crate::{
     bindings::{self, ib_send_wr},
     mr_pool::{MrLeases, MrPool},
     stats::Counter,
-    verbs::{Device, Direction, Mr, MrScratch, Qp},
+    verbs::{Device, Direction, Mr, MrScratch, Qp, StagedRange},
 };
 use core::{mem::ManuallyDrop, num::NonZeroU32, ptr, slice};
 use kernel::prelude::*;
@@ -48,20 +48,34 @@ pub(super) struct Registered {
 #[inline(always)]
 pub(super) fn load<'a, S: Source>(
     job: &Job<'a>,
-    runs: Merged<S>,
+    mut runs: Merged<S>,
     max_mrs: usize,
 ) -> Result<MrLeases<'a>> {
     let depth = NonZeroU32::new(job.mr_depth()).ok_or(EOPNOTSUPP)?;
     let pool = MrPool::rdma(job.qp);
-    let mut windows = Windows::new(runs, depth);
     let mut leases = MrLeases::new(pool);
+    let mut by_pages = false;
     loop {
         let taken = leases.len();
         let Some(mr) = leases.add() else {
-            return Err(shortage(pool, taken, windows.clone()));
+            return Err(shortage(pool, taken, runs.clone(), depth, by_pages));
         };
-        load_window(mr, &mut windows)?;
-        if windows.is_done() {
+        let mut staged = MrScratch::lock();
+        if !by_pages {
+            let before = runs.clone();
+            let window =
+                runs.window_by_entries(staged.entries(depth.get() as usize), StagedRange::set)?;
+            if map(mr, &mut staged, window).is_err() {
+                (runs, by_pages) = (before, true);
+            }
+        }
+        if by_pages {
+            let window =
+                runs.window_by_pages(staged.entries(depth.get() as usize), StagedRange::set)?;
+            map(mr, &mut staged, window)?;
+        }
+        drop(staged);
+        if runs.peek().is_none() {
             return Ok(leases);
         }
         if leases.len() >= max_mrs {
@@ -70,30 +84,29 @@ pub(super) fn load<'a, S: Source>(
     }
 }
 
+/// Fails unless the MR takes the whole window.
 #[inline(always)]
-fn load_window<S: Source>(mr: &Mr, windows: &mut Windows<S>) -> Result {
-    let mut staged = MrScratch::lock();
-    loop {
-        let mut after = windows.clone();
-        let window = after.next(|index, run| staged.set(index, run.address, run.len.get()))?;
-        // SAFETY: The runs are mapped. A pooled MR's key is in use by no request, and if it is
-        // still valid it is of no use to a peer.
-        let mapped = unsafe { mr.map(&mut staged, window.entries) };
-        if mapped == Ok(window.entries) && mr.length() == u64::from(window.bytes) {
-            *windows = after;
-            return Ok(());
-        }
-        if !windows.count_pages() {
-            return Err(mapped.err().unwrap_or(EINVAL));
-        }
+fn map(mr: &Mr, staged: &mut MrScratch, window: Window) -> Result {
+    // SAFETY: The runs are mapped. A pooled MR's key is in use by no request, and if it is still
+    // valid it is of no use to a peer.
+    let entries = unsafe { mr.map(staged, window.entries)? };
+    if entries != window.entries || mr.length() != u64::from(window.bytes) {
+        return Err(EINVAL);
     }
+    Ok(())
 }
 
 /// Tells "later" from "never".
 #[cold]
 #[inline(never)]
-fn shortage<S: Source>(pool: MrPool<'_>, taken: usize, rest: Windows<S>) -> Error {
-    match rest.count() {
+fn shortage<S: Source>(
+    pool: MrPool<'_>,
+    taken: usize,
+    rest: Merged<S>,
+    depth: NonZeroU32,
+    by_pages: bool,
+) -> Error {
+    match rest.count_windows(depth, by_pages) {
         Ok(more) if taken + more > pool.capacity() => E2BIG,
         Ok(_) => EAGAIN,
         Err(malformed) => malformed,

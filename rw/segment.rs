@@ -10,6 +10,9 @@ use kernel::{page::PAGE_SIZE, prelude::*};
 
 const PAGE: u64 = PAGE_SIZE as u64;
 
+/// Fewer entries than this do not repay the call to [`Merged::drain`].
+const WORTH_DRAINING: usize = 4;
+
 /// A range of addresses that is not empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Segment {
@@ -28,9 +31,14 @@ impl Segment {
         self.address.wrapping_add(self.len.get().into())
     }
 
+    #[inline(always)]
+    pub(crate) fn is_whole_page(self) -> bool {
+        self.address % PAGE == 0 && u64::from(self.len.get()) == PAGE
+    }
+
     /// What is left after the first `bytes`.
     #[inline(always)]
-    fn after(self, bytes: u32) -> Option<Self> {
+    pub(crate) fn after(self, bytes: u32) -> Option<Self> {
         let address = self.address.wrapping_add(bytes.into());
         Self::new(address, self.len.get().saturating_sub(bytes))
     }
@@ -49,6 +57,13 @@ pub(crate) trait Source: Clone {
 
     /// At most how many ranges are left.
     fn remaining(&self) -> usize;
+
+    /// The next range, if its entry is plain: not empty, not a link, ordinary memory, and with
+    /// `WHOLE_PAGE` exactly one page. It stays in the source until [`Self::skip_plain`].
+    fn peek_plain<const WHOLE_PAGE: bool>(&self) -> Option<Segment>;
+
+    /// Consumes the range that [`Self::peek_plain`] returned.
+    fn skip_plain(&mut self, plain: Segment);
 }
 
 /// A source, from an offset on, with adjacent ranges joined and the total length bounded.
@@ -101,6 +116,76 @@ impl<S: Source> Merged<S> {
         Ok(Some(run))
     }
 
+    /// Stores runs in `slots` for as long as the entries are plain, and returns how many. It
+    /// stops short of whatever [`Self::next`] has to look into, and always leaves it a run.
+    ///
+    /// Most of a long list's cost is here, so the loop is kept apart and free of calls.
+    #[inline(never)]
+    fn drain<T, const WHOLE_PAGES: bool>(
+        &mut self,
+        slots: &mut [T],
+        max_len: u32,
+        store: impl Fn(&mut T, u64, u32),
+    ) -> usize {
+        let Some(first) = self.ahead else { return 0 };
+        let (mut start, mut end) = (first.address, first.end());
+        // With no more than this, no run can get too long.
+        let allowance = self.budget.min(max_len.saturating_sub(first.len.get()));
+        let (mut source, mut left) = (self.source.clone(), allowance);
+        let mut vacant = slots.iter_mut();
+        while let Some(next) = source.peek_plain::<WHOLE_PAGES>() {
+            let Some(rest) = left.checked_sub(next.len.get()) else {
+                break;
+            };
+            if next.address != end {
+                let Some(slot) = vacant.next() else { break };
+                store(slot, start, end.wrapping_sub(start) as u32);
+                start = next.address;
+            }
+            (end, left) = (next.end(), rest);
+            source.skip_plain(next);
+        }
+        let unused = vacant.len();
+        self.source = source;
+        self.ahead = Segment::new(start, end.wrapping_sub(start) as u32);
+        self.budget = self.budget.wrapping_sub(allowance.wrapping_sub(left));
+        slots.len().wrapping_sub(unused)
+    }
+
+    /// Stores runs until `slots` is full or none is left, and returns how many.
+    #[inline(always)]
+    pub(crate) fn fill<T>(
+        &mut self,
+        slots: &mut [T],
+        max_len: u32,
+        store: impl Fn(&mut T, u64, u32) + Copy,
+    ) -> Result<usize> {
+        let mut filled = 0;
+        while let Some(vacant @ [_, ..]) = slots.get_mut(filled..) {
+            let mut drained = 0;
+            if self.source.remaining() >= WORTH_DRAINING {
+                drained = self.drain::<T, false>(vacant, max_len, store);
+            }
+            filled = filled.wrapping_add(drained);
+            let Some(slot) = vacant.get_mut(drained) else {
+                break;
+            };
+            let Some(run) = self.next(max_len)? else {
+                break;
+            };
+            store(slot, run.address, run.len.get());
+            filled = filled.wrapping_add(1);
+        }
+        Ok(filled)
+    }
+
+    /// The bytes that may still be taken, which falls by the length of each run.
+    #[inline(always)]
+    fn untaken(&self) -> u32 {
+        self.budget
+            .wrapping_add(self.ahead.map_or(0, |run| run.len.get()))
+    }
+
     /// How the next run starts.
     #[inline(always)]
     pub(crate) fn peek(&self) -> Option<Segment> {
@@ -128,113 +213,103 @@ impl<S: Source> Merged<S> {
 }
 
 /// What one MR is to hold.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Window {
     pub(crate) entries: usize,
     pub(crate) bytes: u32,
 }
 
-/// Cuts a stream into pieces that each fit one MR.
+/// Cutting the stream into pieces that each fit one MR.
 ///
 /// Most drivers count an MR's depth in pages, but siw counts entries, and no attribute tells
-/// which. So windows start out limited by entries, which never needs more MRs, until the builder
-/// sees one refused and calls [`Self::count_pages`].
-#[derive(Clone)]
-pub(crate) struct Windows<S> {
-    runs: Merged<S>,
-    depth: NonZeroU32,
-    by_pages: bool,
-    /// What the last window left of a run.
-    rest: Option<Segment>,
-}
-
-impl<S: Source> Windows<S> {
+/// which. A window by entries never needs more MRs, so builders try that first.
+impl<S: Source> Merged<S> {
+    /// Stores runs until `slots` is full or there is a gap.
     #[inline(always)]
-    pub(crate) fn new(runs: Merged<S>, depth: NonZeroU32) -> Self {
-        Self {
-            runs,
-            depth,
-            by_pages: false,
-            rest: None,
-        }
-    }
-
-    /// Limits windows by pages from now on. Returns whether that is a change.
-    pub(crate) fn count_pages(&mut self) -> bool {
-        !core::mem::replace(&mut self.by_pages, true)
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_done(&self) -> bool {
-        self.rest.is_none() && self.runs.peek().is_none()
-    }
-
-    /// Passes each range of the next window to `stage`, with its index.
-    #[inline(always)]
-    pub(crate) fn next(&mut self, mut stage: impl FnMut(usize, Segment)) -> Result<Window> {
-        if self.by_pages {
-            return self.next_by_pages(stage);
-        }
-        let mut window = Window::default();
-        while let Some(run) = self.runs.next(u32::MAX)? {
-            stage(window.entries, run);
-            window.add(run);
-            if window.entries == self.depth.get() as usize || self.gap_follows(run) {
-                break;
+    pub(crate) fn window_by_entries<T>(
+        &mut self,
+        slots: &mut [T],
+        store: impl Fn(&mut T, u64, u32) + Copy,
+    ) -> Result<Window> {
+        let (before, mut entries) = (self.untaken(), 0usize);
+        while let Some([vacant @ .., _]) = slots.get_mut(entries..) {
+            // Whole pages leave no gap after a run that ends on a boundary.
+            if self.source.remaining() >= WORTH_DRAINING
+                && self.ahead.is_some_and(|run| run.end() % PAGE == 0)
+            {
+                entries = entries.wrapping_add(self.drain::<T, true>(vacant, u32::MAX, store));
             }
-        }
-        Ok(window)
-    }
-
-    #[inline(always)]
-    fn next_by_pages(&mut self, mut stage: impl FnMut(usize, Segment)) -> Result<Window> {
-        let mut window = Window::default();
-        let mut room = u64::from(self.depth.get()) * PAGE;
-        loop {
-            let run = match self.rest.take() {
-                Some(rest) => Some(rest),
-                None => self.runs.next(u32::MAX)?,
+            let (Some(slot), Some(run)) = (slots.get_mut(entries), self.next(u32::MAX)?) else {
+                break;
             };
-            let Some(mut run) = run else { break };
-            // `room` is a whole number of pages here, and at least one.
-            room = room.saturating_sub(run.address % PAGE);
-            if let Some(fits) = u32::try_from(room).ok().and_then(NonZeroU32::new) {
-                self.rest = run.after(fits.get());
-                run.len = run.len.min(fits);
-            }
-            room = room.saturating_sub(run.len.get().into());
-            stage(window.entries, run);
-            window.add(run);
-            if room == 0 || self.gap_follows(run) {
+            store(slot, run.address, run.len.get());
+            entries = entries.wrapping_add(1);
+            if self.ahead.is_none_or(|next| run.leaves_gap_before(next)) {
                 break;
             }
         }
-        Ok(window)
+        let bytes = before.wrapping_sub(self.untaken());
+        Ok(Window { entries, bytes })
     }
 
-    #[inline(always)]
-    fn gap_follows(&self, run: Segment) -> bool {
-        self.runs
-            .peek()
-            .is_some_and(|next| run.leaves_gap_before(next))
+    /// Like [`Self::window_by_entries`], for at most as many pages as there are `slots`.
+    #[inline(never)]
+    pub(crate) fn window_by_pages<T>(
+        &mut self,
+        slots: &mut [T],
+        store: impl Fn(&mut T, u64, u32),
+    ) -> Result<Window> {
+        let (before, mut entries) = (self.untaken(), 0);
+        let mut room = u32::try_from(slots.len() * PAGE_SIZE).map_err(|_| EINVAL)?;
+        for slot in slots {
+            let Some(start) = self.ahead else { break };
+            // `room` is a whole number of pages here, and at least one.
+            room = room.saturating_sub((start.address % PAGE) as u32);
+            let run = self.next_at_most(room)?;
+            store(slot, run.address, run.len.get());
+            entries += 1;
+            room = room.saturating_sub(run.len.get());
+            if room == 0 || self.ahead.is_some_and(|next| run.leaves_gap_before(next)) {
+                break;
+            }
+        }
+        let bytes = before.wrapping_sub(self.untaken());
+        Ok(Window { entries, bytes })
     }
 
-    /// How many windows are left.
-    pub(crate) fn count(mut self) -> Result<usize> {
+    /// The first `max_len` bytes of the next run.
+    fn next_at_most(&mut self, max_len: u32) -> Result<Segment> {
+        loop {
+            let run = self.ahead.ok_or(EINVAL)?;
+            if let Some(rest) = run.after(max_len) {
+                self.ahead = Some(rest);
+                return Segment::new(run.address, max_len).ok_or(EINVAL);
+            }
+            let run = self.next(max_len)?.ok_or(EINVAL)?;
+            match self.ahead {
+                // Only its length kept the next range out, so join it and cut the two.
+                Some(next) if next.address == run.end() => {
+                    let len = run.len.saturating_add(next.len.get());
+                    self.ahead = Some(Segment { len, ..run });
+                }
+                _ => return Ok(run),
+            }
+        }
+    }
+
+    /// How many windows of `depth` are left.
+    pub(crate) fn count_windows(mut self, depth: NonZeroU32, by_pages: bool) -> Result<usize> {
+        let mut slots = [(); super::plan::MAX_MR_DEPTH as usize];
+        let slots = slots.get_mut(..depth.get() as usize).ok_or(EINVAL)?;
         let mut count = 0;
-        while !self.is_done() {
-            self.next(|_, _| ())?;
+        while self.ahead.is_some() {
+            if by_pages {
+                self.window_by_pages(slots, |(), _, _| ())?;
+            } else {
+                self.window_by_entries(slots, |(), _, _| ())?;
+            }
             count += 1;
         }
         Ok(count)
-    }
-}
-
-impl Window {
-    #[inline(always)]
-    fn add(&mut self, run: Segment) {
-        // Neither wraps: `Merged` keeps the sum of all runs within a `u32`.
-        self.entries = self.entries.wrapping_add(1);
-        self.bytes = self.bytes.wrapping_add(run.len.get());
     }
 }

@@ -18,7 +18,7 @@ use kernel::{prelude::*, sizes::SZ_4K};
 
 impl<'a> Job<'a> {
     pub(super) fn signature(
-        self,
+        &self,
         data: SgList<'_>,
         protection: Option<SgList<'_>>,
         attributes: &ib_sig_attrs,
@@ -82,7 +82,7 @@ impl<'a> Job<'a> {
         // SAFETY: The room was just made for this lease from the integrity pool, whose length
         // was checked.
         let wrs = unsafe {
-            registered::link(&self, leases, room, Spare::NONE, Some((protection, hidden)))
+            registered::link(self, leases, room, Spare::NONE, Some((protection, hidden)))
         };
         self.finish(wrs, data_mapped.keep())
     }

@@ -10,16 +10,21 @@ use crate::{
     bindings::{self, bio_vec, bvec_iter, ib_sge, scatterlist},
     verbs::page::AddressSpace,
 };
-use core::{marker::PhantomData, ptr, slice};
-use kernel::prelude::*;
+use core::{marker::PhantomData, slice};
+use kernel::{page::PAGE_SIZE, prelude::*};
 
 const SG_FLAGS: usize = (bindings::SG_CHAIN | bindings::SG_END) as usize;
 
+/// Keeps the path that calls it out of a loop's straight line.
+#[cold]
+#[inline]
+fn rarely() {}
+
 #[inline(always)]
-fn entry_count(entries: u32) -> Result<u16> {
+fn entry_count(entries: u32) -> Result<usize> {
     match entries {
         0 => Err(EINVAL),
-        1..=MAX_ENTRIES => Ok(entries as u16),
+        1..=MAX_ENTRIES => Ok(entries as usize),
         _ => Err(EMSGSIZE),
     }
 }
@@ -39,16 +44,39 @@ unsafe fn locate(
     Ok(Segment::new(base.wrapping_add(offset), len))
 }
 
+/// # Safety
+///
+/// Unless `len` is zero, `page` must be a valid page.
+#[inline(always)]
+unsafe fn locate_plain<const WHOLE_PAGE: bool>(
+    space: AddressSpace,
+    page: *mut bindings::page,
+    offset: u32,
+    len: u32,
+) -> Option<Segment> {
+    // One comparison, where the two fields are neighbours.
+    let is_whole_page = u64::from(offset) | u64::from(len) << 32 == (PAGE_SIZE as u64) << 32;
+    let (offset, len) = match (WHOLE_PAGE, is_whole_page) {
+        (true, true) => (0, PAGE_SIZE as u32),
+        (false, _) if len != 0 => (offset, len),
+        _ => return None,
+    };
+    // SAFETY: The caller vouches for the page.
+    let base = unsafe { space.address_of_ordinary(page) }?;
+    Segment::new(base.wrapping_add(offset.into()), len)
+}
+
 /// The first entries of a scatterlist, which may be chained.
 ///
 /// # Invariants
 ///
-/// `head` is null or starts a scatterlist whose entries and pages are valid for `'a`, up to its
-/// end mark or for `entries` entries, whichever comes first.
+/// `entries` is at most `MAX_ENTRIES`. Unless it is zero, `head` starts a scatterlist whose
+/// entries and pages are valid for `'a`, up to its end mark or for `entries` entries, whichever
+/// comes first.
 #[derive(Clone, Copy)]
 pub struct SgList<'a> {
     head: *mut scatterlist,
-    entries: u16,
+    entries: usize,
     _list: PhantomData<&'a mut scatterlist>,
 }
 
@@ -63,6 +91,9 @@ impl<'a> SgList<'a> {
     /// or map the entries meanwhile.
     #[inline(always)]
     pub unsafe fn from_raw(head: *mut scatterlist, entries: u32) -> Result<Self> {
+        if head.is_null() {
+            return Err(EINVAL);
+        }
         // INVARIANT: The caller vouches for the list.
         Ok(Self {
             head,
@@ -78,14 +109,14 @@ impl<'a> SgList<'a> {
 
     #[inline(always)]
     pub(super) fn entries(self) -> u16 {
-        self.entries
+        self.entries as u16
     }
 
     /// The first `entries`, or all of them if there are fewer.
     #[inline(always)]
     pub(super) fn first(self, entries: u32) -> Self {
         Self {
-            entries: entries.min(self.entries.into()) as u16,
+            entries: self.entries.min(entries as usize),
             ..self
         }
     }
@@ -96,25 +127,49 @@ impl<'a> SgList<'a> {
         let Some(left) = self.entries.checked_sub(1) else {
             return Ok(None);
         };
-        self.entries = left;
         // SAFETY: By the type invariant, this entry is valid, and so is the one that a link in
-        // its place points to. A link is only followed when an entry is due, since the slot
-        // after the last one need not exist.
+        // its place points to. A link is only read when an entry is due, since the slot after
+        // the last one need not exist.
         let entry = unsafe {
-            let mut entry = self.head.as_ref().ok_or(EINVAL)?;
-            if entry.page_link & bindings::SG_CHAIN as usize != 0 {
-                self.head = (entry.page_link & !SG_FLAGS) as *mut scatterlist;
-                entry = self.head.as_ref().ok_or(EINVAL)?;
+            let link = (*self.head).page_link;
+            if link & SG_FLAGS != 0 {
+                rarely();
+                if link & bindings::SG_CHAIN as usize != 0 {
+                    self.head = (link & !SG_FLAGS) as *mut scatterlist;
+                }
+                if (*self.head).page_link & bindings::SG_END as usize != 0 && left != 0 {
+                    return Err(EINVAL);
+                }
             }
-            entry
+            &*self.head
         };
-        let is_last = entry.page_link & bindings::SG_END as usize != 0;
-        self.head = if is_last {
-            ptr::null_mut()
-        } else {
-            self.head.wrapping_add(1)
-        };
+        // INVARIANT: If entries are left, this one has no end mark.
+        (self.head, self.entries) = (self.head.wrapping_add(1), left);
         Ok(Some(entry))
+    }
+
+    /// The first entry, unless it is a link or has an end mark.
+    #[inline(always)]
+    fn peek_plain(&self) -> Option<&'a scatterlist> {
+        // SAFETY: By the type invariant.
+        let entry = (self.entries != 0).then(|| unsafe { &*self.head })?;
+        (entry.page_link & SG_FLAGS == 0).then_some(entry)
+    }
+
+    #[inline(always)]
+    fn skip_plain(&mut self) {
+        // INVARIANT: `peek_plain` found an entry with no end mark.
+        (self.head, self.entries) = (self.head.wrapping_add(1), self.entries.wrapping_sub(1));
+    }
+
+    /// The one range from `offset` on, for a software device, if that is all that there is to it.
+    #[inline(always)]
+    pub(super) fn only_range(mut self, offset: u32) -> Option<Segment> {
+        let entry = (self.entries == 1).then(|| self.pop())?.ok()??;
+        let space = AddressSpace::kernel_virtual();
+        // SAFETY: By the type invariant.
+        unsafe { locate_plain::<false>(space, page_of(entry), entry.offset, entry.length) }?
+            .after(offset)
     }
 
     /// Walks the list, which the DMA API would follow past its end.
@@ -162,13 +217,27 @@ impl Source for SgPages<'_> {
                 // SAFETY: By the invariant of `SgList`.
                 return unsafe { locate(self.space, page, offset, entry.length) };
             }
+            rarely();
         }
         Ok(None)
     }
 
     #[inline(always)]
     fn remaining(&self) -> usize {
-        self.list.entries.into()
+        self.list.entries
+    }
+
+    #[inline(always)]
+    fn peek_plain<const WHOLE_PAGE: bool>(&self) -> Option<Segment> {
+        let entry = self.list.peek_plain()?;
+        let page = entry.page_link as *mut bindings::page;
+        // SAFETY: By the invariant of `SgList`. A plain entry's link has no flags.
+        unsafe { locate_plain::<WHOLE_PAGE>(self.space, page, entry.offset, entry.length) }
+    }
+
+    #[inline(always)]
+    fn skip_plain(&mut self, _: Segment) {
+        self.list.skip_plain();
     }
 }
 
@@ -180,12 +249,8 @@ impl Source for SgDma<'_> {
     #[inline(always)]
     fn next(&mut self) -> Result<Option<Segment>> {
         while let Some(entry) = self.0.pop()? {
-            #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]
-            let len = entry.dma_length;
-            #[cfg(not(CONFIG_NEED_SG_DMA_LENGTH))]
-            let len = entry.length;
-            if len != 0 {
-                return Ok(Segment::new(entry.dma_address, len));
+            if let Some(range) = dma_range(entry) {
+                return Ok(Some(range));
             }
         }
         Ok(None)
@@ -193,8 +258,27 @@ impl Source for SgDma<'_> {
 
     #[inline(always)]
     fn remaining(&self) -> usize {
-        self.0.entries.into()
+        self.0.entries
     }
+
+    #[inline(always)]
+    fn peek_plain<const WHOLE_PAGE: bool>(&self) -> Option<Segment> {
+        dma_range(self.0.peek_plain()?).filter(|range| !WHOLE_PAGE || range.is_whole_page())
+    }
+
+    #[inline(always)]
+    fn skip_plain(&mut self, _: Segment) {
+        self.0.skip_plain();
+    }
+}
+
+#[inline(always)]
+fn dma_range(entry: &scatterlist) -> Option<Segment> {
+    #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]
+    let len = entry.dma_length;
+    #[cfg(not(CONFIG_NEED_SG_DMA_LENGTH))]
+    let len = entry.length;
+    Segment::new(entry.dma_address, len)
 }
 
 /// The part of a bvec array that an iterator covers.
@@ -220,7 +304,7 @@ impl<'a> Bvecs<'a> {
     /// unchanged for `'a`.
     #[inline(always)]
     pub unsafe fn from_raw(array: *const bio_vec, entries: u32, iter: bvec_iter) -> Result<Self> {
-        let entries = usize::from(entry_count(entries)?);
+        let entries = entry_count(entries)?;
         if array.is_null() {
             return Err(EINVAL);
         }
@@ -240,6 +324,20 @@ impl<'a> Bvecs<'a> {
     #[inline(always)]
     pub(super) fn bytes(&self) -> u32 {
         self.bytes
+    }
+
+    /// The one range, for a software device, if the first entry has all the bytes.
+    #[inline(always)]
+    pub(super) fn only_range(&self) -> Option<Segment> {
+        let first = self.entries.as_slice().first()?;
+        let end = self
+            .offset
+            .checked_add(self.bytes)
+            .filter(|&end| end <= first.bv_len)?;
+        let space = AddressSpace::kernel_virtual();
+        // SAFETY: By the type invariant.
+        unsafe { locate_plain::<false>(space, first.bv_page, first.bv_offset, end) }?
+            .after(self.offset)
     }
 
     #[inline(always)]
@@ -269,6 +367,7 @@ impl Source for BvecPages<'_> {
                 // SAFETY: By the invariant of `Bvecs`.
                 return unsafe { locate(self.space, entry.bv_page, offset, len) };
             }
+            rarely();
         }
         Ok(None)
     }
@@ -276,6 +375,26 @@ impl Source for BvecPages<'_> {
     #[inline(always)]
     fn remaining(&self) -> usize {
         self.bvecs.entries.len()
+    }
+
+    /// Only [`Self::next`] takes the first entry, so the offset is zero by now.
+    #[inline(always)]
+    fn peek_plain<const WHOLE_PAGE: bool>(&self) -> Option<Segment> {
+        let entry = self.bvecs.entries.as_slice().first()?;
+        // The iterator may end before the array does, and the rest need not be valid.
+        if entry.bv_len > self.bvecs.bytes {
+            return None;
+        }
+        // SAFETY: By the invariant of `Bvecs`.
+        unsafe {
+            locate_plain::<WHOLE_PAGE>(self.space, entry.bv_page, entry.bv_offset, entry.bv_len)
+        }
+    }
+
+    #[inline(always)]
+    fn skip_plain(&mut self, plain: Segment) {
+        self.bvecs.entries.next();
+        self.bvecs.bytes = self.bvecs.bytes.wrapping_sub(plain.len.get());
     }
 }
 
@@ -289,5 +408,16 @@ impl Source for slice::Iter<'_, ib_sge> {
     #[inline(always)]
     fn remaining(&self) -> usize {
         self.len()
+    }
+
+    #[inline(always)]
+    fn peek_plain<const WHOLE_PAGE: bool>(&self) -> Option<Segment> {
+        let sge = self.as_slice().first()?;
+        Segment::new(sge.addr, sge.length).filter(|range| !WHOLE_PAGE || range.is_whole_page())
+    }
+
+    #[inline(always)]
+    fn skip_plain(&mut self, _: Segment) {
+        Iterator::next(self);
     }
 }

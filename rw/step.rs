@@ -78,7 +78,7 @@ impl Step {
         let (mut access, mut wrs) = (0, WRS_PER_MR);
         if job.request.direction == Direction::Read {
             access = bindings::IB_ACCESS_LOCAL_WRITE;
-            if job.policy.iwarp {
+            if job.port.is_iwarp() {
                 access |= bindings::IB_ACCESS_REMOTE_WRITE;
                 transfer.wr.opcode = bindings::IB_WR_RDMA_READ_WITH_INV;
                 wrs -= u32::from(!mr.needs_invalidation());

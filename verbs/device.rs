@@ -54,14 +54,18 @@ impl Device {
         let raw = self.as_raw();
         // SAFETY: Constant, by the type invariant.
         let count = unsafe { (*raw).phys_port_cnt };
-        if number.wrapping_sub(1) >= count && !(number == 0 && self.is_switch()) {
+        // A switch has only port 0, and other devices have every port but that.
+        let exists = if self.is_switch() {
+            number == 0
+        } else {
+            number.wrapping_sub(1) < count
+        };
+        if !exists {
             return Err(EINVAL);
         }
-        // SAFETY: `port_data` has a constant entry for port 0 and for each port after it, but
-        // a switch has only the first.
+        // SAFETY: `port_data` has a constant entry at the number of each port.
         let capabilities = unsafe {
-            let index = if self.is_switch() { 0 } else { number };
-            (*(*raw).port_data.add(index as usize))
+            (*(*raw).port_data.add(number as usize))
                 .immutable
                 .core_cap_flags
         };

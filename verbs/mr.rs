@@ -184,18 +184,27 @@ impl MrScratch {
         Self(unsafe { NonNull::new_unchecked(bindings::rs_shim_scratch_lock()) }.cast())
     }
 
-    /// Stages a range. An index past the end is ignored; [`Mr::map`] then maps too few.
-    #[inline]
-    pub(crate) fn set(&mut self, index: usize, address: u64, length: u32) {
-        // SAFETY: The lock makes the list ours.
-        if let Some(entry) = unsafe { self.0.as_mut() }.get_mut(index) {
-            entry.dma_address = address;
-            #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]
-            let field = &mut entry.dma_length;
-            #[cfg(not(CONFIG_NEED_SG_DMA_LENGTH))]
-            let field = &mut entry.length;
-            *field = length;
-        }
+    /// The first `depth` entries, or all of them.
+    #[inline(always)]
+    pub(crate) fn entries(&mut self, depth: usize) -> &mut [StagedRange] {
+        // SAFETY: The lock makes the list ours, and `StagedRange` is transparent.
+        unsafe { core::slice::from_raw_parts_mut(self.0.as_ptr().cast(), depth.min(Self::DEPTH)) }
+    }
+}
+
+/// A scatterlist entry of which only the DMA address and length are ever set.
+#[repr(transparent)]
+pub(crate) struct StagedRange(bindings::scatterlist);
+
+impl StagedRange {
+    #[inline(always)]
+    pub(crate) fn set(&mut self, address: u64, length: u32) {
+        self.0.dma_address = address;
+        #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]
+        let field = &mut self.0.dma_length;
+        #[cfg(not(CONFIG_NEED_SG_DMA_LENGTH))]
+        let field = &mut self.0.length;
+        *field = length;
     }
 }
 

@@ -2,11 +2,9 @@
 
 //! From a `struct page` to its address, without a call into C for each page.
 
+use super::AtLoad;
 use crate::bindings::{self, page};
-use kernel::{
-    page::PAGE_SIZE,
-    sync::atomic::{Atomic, Relaxed},
-};
+use kernel::page::PAGE_SIZE;
 
 /// Whether both kinds of address are a linear function of the page's pointer.
 const LINEAR: bool = cfg!(all(
@@ -15,19 +13,21 @@ const LINEAR: bool = cfg!(all(
 )) && PAGE_SIZE % size_of::<page>() == 0;
 const SLOPE: u64 = (PAGE_SIZE / size_of::<page>()) as u64;
 
-static VIRTUAL_BIAS: Atomic<u64> = Atomic::new(0);
-static PHYSICAL_BIAS: Atomic<u64> = Atomic::new(0);
+static VIRTUAL_BIAS: AtLoad<u64> = AtLoad::new(0);
+static PHYSICAL_BIAS: AtLoad<u64> = AtLoad::new(0);
 
 /// Finds where the two lines lie, which the kernel chooses at boot.
-pub(crate) fn calibrate() {
-    // SAFETY: The zero page always exists.
-    let (known, virt, phys) = unsafe {
+///
+/// # Safety
+///
+/// The module must still be loading.
+pub(crate) unsafe fn calibrate() {
+    // SAFETY: The zero page always exists, and the caller vouches for the time.
+    unsafe {
         let known = bindings::rs_shim_zero_page();
-        let virt = bindings::rs_shim_page_to_virt(known);
-        (known, virt, bindings::rs_shim_page_to_phys(known))
-    };
-    VIRTUAL_BIAS.store(virt.wrapping_sub(scaled(known)), Relaxed);
-    PHYSICAL_BIAS.store(phys.wrapping_sub(scaled(known)), Relaxed);
+        VIRTUAL_BIAS.set(bindings::rs_shim_page_to_virt(known).wrapping_sub(scaled(known)));
+        PHYSICAL_BIAS.set(bindings::rs_shim_page_to_phys(known).wrapping_sub(scaled(known)));
+    }
 }
 
 #[inline]
@@ -35,28 +35,19 @@ fn scaled(page: *mut page) -> u64 {
     (page.addr() as u64).wrapping_mul(SLOPE)
 }
 
-/// The addresses that software devices use, or those that the DMA API takes.
+/// The addresses that software devices use, or those that the DMA API takes, known by their bias.
 #[derive(Clone, Copy)]
-pub(crate) struct AddressSpace {
-    bias: u64,
-    translate: unsafe extern "C" fn(*mut page) -> u64,
-}
+pub(crate) struct AddressSpace(u64);
 
 impl AddressSpace {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn kernel_virtual() -> Self {
-        Self {
-            bias: VIRTUAL_BIAS.load(Relaxed),
-            translate: bindings::rs_shim_page_to_virt,
-        }
+        Self(VIRTUAL_BIAS.get())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn physical() -> Self {
-        Self {
-            bias: PHYSICAL_BIAS.load(Relaxed),
-            translate: bindings::rs_shim_page_to_phys,
-        }
+        Self(PHYSICAL_BIAS.get())
     }
 
     /// `None` for a page of PCI peer-to-peer memory, which neither kind of address may name.
@@ -66,19 +57,69 @@ impl AddressSpace {
     /// `page` must be a valid page that is not freed meanwhile.
     #[inline]
     pub(crate) unsafe fn address_of(self, page: *mut page) -> Option<u64> {
+        // SAFETY: The page is valid.
         #[cfg(CONFIG_PCI_P2PDMA)]
-        // SAFETY: The page is valid. Its first word is its flags, whose zone bits are constant.
+        if unsafe { may_be_device_memory(page) && is_peer_to_peer(page) } {
+            return None;
+        }
+        // SAFETY: The page is valid.
+        Some(unsafe { self.translate(page) })
+    }
+
+    /// Like [`Self::address_of`], but `None` for any page that would take a closer look.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::address_of`].
+    #[inline(always)]
+    pub(crate) unsafe fn address_of_ordinary(self, page: *mut page) -> Option<u64> {
+        // SAFETY: The page is valid.
         unsafe {
-            let zone = page.cast::<usize>().read_volatile() & bindings::RS_PAGE_ZONE_MASK;
-            if zone == bindings::RS_PAGE_ZONE_DEVICE && bindings::rs_shim_is_pci_p2pdma_page(page) {
+            #[cfg(CONFIG_PCI_P2PDMA)]
+            if may_be_device_memory(page) {
                 return None;
             }
+            Some(self.translate(page))
         }
-        Some(if LINEAR {
-            scaled(page).wrapping_add(self.bias)
-        } else {
-            // SAFETY: The page is valid.
-            unsafe { (self.translate)(page) }
-        })
     }
+
+    /// # Safety
+    ///
+    /// As for [`Self::address_of`].
+    #[inline(always)]
+    unsafe fn translate(self, page: *mut page) -> u64 {
+        if LINEAR {
+            return scaled(page).wrapping_add(self.0);
+        }
+        // SAFETY: The page is valid.
+        unsafe {
+            if self.0 == VIRTUAL_BIAS.get() {
+                bindings::rs_shim_page_to_virt(page)
+            } else {
+                bindings::rs_shim_page_to_phys(page)
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// `page` must be a valid page.
+#[cfg(CONFIG_PCI_P2PDMA)]
+#[inline(always)]
+unsafe fn may_be_device_memory(page: *mut page) -> bool {
+    const ZONE: usize = bindings::RS_PAGE_ZONE_DEVICE;
+    // SAFETY: A page's first word is its flags, whose zone bits are constant.
+    unsafe { page.cast::<usize>().read_volatile() & ZONE == ZONE }
+}
+
+/// # Safety
+///
+/// `page` must be a valid page.
+#[cfg(CONFIG_PCI_P2PDMA)]
+#[cold]
+#[inline(never)]
+unsafe fn is_peer_to_peer(page: *mut page) -> bool {
+    // SAFETY: The page is valid.
+    unsafe { bindings::rs_shim_is_pci_p2pdma_page(page) }
 }

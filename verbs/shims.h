@@ -9,11 +9,8 @@
 /* The most pages in one of the MRs that ib_core creates for a QP. */
 #define RS_MAX_MR_DEPTH 256
 
-#ifdef __BINDGEN__
-static const unsigned long RS_PAGE_ZONE_MASK = ZONES_MASK << ZONES_PGSHIFT;
-#ifdef CONFIG_ZONE_DEVICE
+#if defined(__BINDGEN__) && defined(CONFIG_ZONE_DEVICE)
 static const unsigned long RS_PAGE_ZONE_DEVICE = (unsigned long)ZONE_DEVICE << ZONES_PGSHIFT;
-#endif
 #endif
 
 unsigned long rs_shim_spin_lock_irqsave(spinlock_t *lock);

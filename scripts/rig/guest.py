@@ -106,6 +106,8 @@ def _qemu(build: project.Build, options: argparse.Namespace, run: str, terminal:
     kernel = build.kernel
     if options.icount:
         accelerator = ["-accel", "tcg", "-icount", "shift=0,sleep=off"]
+        # QEMU would count each byte of a string instruction, and so overprice memset().
+        accelerator += ["-cpu", "max,-erms,-fsrm,-fsrs"]
     else:
         accelerator = ["-accel", "kvm" if _kvm_works(kernel) else "tcg", "-smp", "2"]
     argv = _machine(kernel, accelerator)

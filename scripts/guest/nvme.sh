@@ -1,0 +1,56 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+# Sourced in a guest: an NVMe-oF target on a RAM disk, and a host that connects to it.
+
+nvmet=/sys/kernel/config/nvmet
+nvme_nqn=nqn.2014-08.org.example:rdma-rw-rs
+
+# nvme_target_start MIB: serves /dev/ram0.
+nvme_target_start() {
+	local subsystem=$nvmet/subsystems/$nvme_nqn
+	modprobe brd rd_nr=1 rd_size=$(($1 * 1024))
+	modprobe -a nvmet-rdma nvme-rdma
+	mkdir $subsystem $subsystem/namespaces/1
+	echo 1 >$subsystem/attr_allow_any_host
+	echo -n /dev/ram0 >$subsystem/namespaces/1/device_path
+	echo 1 >$subsystem/namespaces/1/enable
+}
+
+nvme_target_stop() {
+	local subsystem=$nvmet/subsystems/$nvme_nqn
+	rmdir $subsystem/namespaces/1 $subsystem
+	rmmod nvme-rdma nvmet-rdma
+}
+
+# nvme_connect ADDRESS: opens a port there and connects to it. Sets nvme_disk.
+nvme_connect() {
+	local port=$nvmet/ports/1 fabrics reply
+	mkdir $port
+	echo rdma >$port/addr_trtype
+	echo ipv4 >$port/addr_adrfam
+	echo "$1" >$port/addr_traddr
+	echo 4420 >$port/addr_trsvcid
+	ln -s $nvmet/subsystems/$nvme_nqn $port/subsystems/
+
+	exec {fabrics}<>/dev/nvme-fabrics
+	# An emulated guest on a busy host can miss the default keep-alive of five seconds.
+	echo "transport=rdma,traddr=$1,trsvcid=4420,nqn=$nvme_nqn,queue_size=16,keep_alive_tmo=120" >&$fabrics
+	read -r -u $fabrics reply
+	exec {fabrics}>&-
+	reply=${reply#instance=}
+	nvme_controller=/sys/class/nvme/nvme${reply%%,*}
+	wait_until nvme_find_disk
+}
+
+nvme_find_disk() {
+	for nvme_disk in /dev/nvme*n1; do
+		[ -b "$nvme_disk" ] && return
+	done
+	return 1
+}
+
+nvme_disconnect() {
+	echo 1 >"$nvme_controller/delete_controller"
+	rm $nvmet/ports/1/subsystems/$nvme_nqn
+	rmdir $nvmet/ports/1
+}
