@@ -108,7 +108,7 @@ impl AddressSpace {
 #[cfg(CONFIG_PCI_P2PDMA)]
 #[inline(always)]
 unsafe fn may_be_device_memory(page: *mut page) -> bool {
-    const ZONE: usize = bindings::RS_PAGE_ZONE_DEVICE;
+    const ZONE: usize = bindings::RS_ZONE_DEVICE << bindings::RS_ZONES_PGSHIFT;
     // SAFETY: A page's first word is its flags, whose zone bits are constant.
     unsafe { page.cast::<usize>().read_volatile() & ZONE == ZONE }
 }

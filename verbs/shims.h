@@ -10,7 +10,8 @@
 #define RS_MAX_MR_DEPTH 256
 
 #if defined(__BINDGEN__) && defined(CONFIG_ZONE_DEVICE)
-static const unsigned long RS_PAGE_ZONE_DEVICE = (unsigned long)ZONE_DEVICE << ZONES_PGSHIFT;
+static const unsigned long RS_ZONE_DEVICE = ZONE_DEVICE;
+static const unsigned long RS_ZONES_PGSHIFT = ZONES_PGSHIFT;
 #endif
 
 unsigned long rs_shim_spin_lock_irqsave(spinlock_t *lock);
