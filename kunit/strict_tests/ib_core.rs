@@ -104,22 +104,26 @@ fn ragged(pages: usize) -> Result<KVec<Piece>> {
     Ok(pieces)
 }
 
-fn moves_right_bytes(provider: &Provider) -> Result {
-    let (small, large) = (Memory::scattered(5)?, Memory::scattered(35)?);
-    let pair = Pair::new(provider, &Options::default())?;
-    // An IOMMU merges the large list into one entry, which rw.c cannot split over shallow MRs.
-    let too_deep = matches!(provider, Provider::Strict(p, Dma::Iommu) if p.mr_depth < 35);
-    for (memory, pages) in [
-        (&small, 1),
-        (&small, 5),
-        (&large, if too_deep { 32 } else { 35 }),
-    ] {
-        for form in [Form::Scatterlist, Form::Bvecs] {
-            for way in [READ, WRITE] {
-                verify(&pair, memory, &ragged(pages)?, form, way)
-                    .inspect_err(|_| pr_err!("{provider}: {pages} pages, {form:?}, {way:?}\n"))?;
-            }
+pub(crate) fn moves_right_bytes_on(pair: &Pair, pages: usize) -> Result {
+    let (memory, pieces) = (Memory::scattered(pages)?, ragged(pages)?);
+    for form in [Form::Scatterlist, Form::Bvecs] {
+        for way in [READ, WRITE] {
+            verify(pair, &memory, &pieces, form, way)
+                .inspect_err(|_| pr_err!("{pages} pages, {form:?}, {way:?}\n"))?;
         }
+    }
+    Ok(())
+}
+
+fn moves_right_bytes(provider: &Provider) -> Result {
+    let pair = Pair::new(provider, &Options::default())?;
+    let most = match provider {
+        // An IOMMU merges the list into one entry, which rw.c cannot split over several MRs.
+        Provider::Strict(profile, Dma::Iommu) => profile.mr_depth.min(35),
+        _ => 35,
+    };
+    for pages in [1, 5, most as usize] {
+        moves_right_bytes_on(&pair, pages).inspect_err(|_| pr_err!("{provider}\n"))?;
     }
     if let Some(device) = pair.strict() {
         let counts = device.counts();

@@ -4,7 +4,18 @@
 
 use kernel::prelude::*;
 
+mod bench;
+mod connections;
+mod dma;
+mod endpoint;
+mod faults;
 mod ib_core;
+mod integrity;
+mod keys;
+mod mr;
+mod queues;
+mod registration;
+mod wr;
 
 module! {
     type: Tests,
