@@ -7,6 +7,7 @@ ccflags-y := -I$(src) -I$(src)/include -I$(obj)
 
 obj-m += rdma_rw_rs.o
 rdma_rw_rs-y := lib.o verbs/shims.o stats/counters.o c_api/exports.o c_api/rust_exports.o
+rdma_rw_rs-y += conn/shims.o
 
 RUSTFLAGS_lib.o := --crate-name rdma_rw_rs --emit=metadata=$(obj)/librdma_rw_rs.rmeta
 $(obj)/lib.o: $(obj)/bindings_generated.rs

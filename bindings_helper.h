@@ -7,5 +7,6 @@
 #include <rdma/rdma_cm.h>
 #include <rdma/rw.h>
 
+#include "conn/shims.h"
 #include "stats/counters.h"
 #include "verbs/shims.h"

@@ -8,9 +8,11 @@
 //! - [`mr_pool`]: a QP's pool of MRs, and leases on them.
 //! - [`rw`]: READ/WRITE contexts, for callers that own their QP and accept `unsafe`.
 //! - `c_api`: the `rs_*` exports for C consumers.
+//! - [`conn`]: connections, transfers and registrations for safe Rust.
 
 pub mod bindings;
 mod c_api;
+pub mod conn;
 pub mod mr_pool;
 pub mod rw;
 mod stats;
@@ -26,6 +28,7 @@ module! {
 }
 
 struct Library {
+    _connections: conn::Runtime,
     _stats: Pin<KBox<debugfs::File<stats::Stats>>>,
     _scratch: verbs::ScratchAllocation,
 }
@@ -39,6 +42,8 @@ impl kernel::Module for Library {
         }
         let directory = debugfs::Dir::new(c"rdma_rw_rs");
         Ok(Self {
+            // SAFETY: The module is loading, and keeps the result until it unloads.
+            _connections: unsafe { conn::Runtime::new()? },
             _stats: KBox::pin_init(directory.read_only_file(c"stats", stats::Stats), GFP_KERNEL)?,
             // SAFETY: The module is loading, and keeps the result until it unloads.
             _scratch: unsafe { verbs::ScratchAllocation::new()? },

@@ -40,6 +40,7 @@ mod state;
 mod step;
 mod work_request;
 
+pub(crate) use plan::{Policy, WRS_PER_MR};
 pub use plan::{MAX_BYTES, MAX_ENTRIES};
 pub(crate) use provision::learn_force_mr;
 pub use provision::{ib_core_forces_mr, Provision};

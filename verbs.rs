@@ -6,11 +6,14 @@
 //! pointer and never forms a reference to the whole structure.
 
 mod at_load;
+pub(crate) mod cm;
+pub(crate) mod cq;
 mod device;
 pub(crate) mod dma;
 pub(crate) mod list;
 mod mr;
 pub(crate) mod page;
+pub(crate) mod pd;
 mod qp;
 
 pub(crate) use at_load::AtLoad;

@@ -1,0 +1,154 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The steps before a connection: choosing a device, and agreeing with the peer.
+
+use super::{
+    deadline::Deadline,
+    runtime::ModulePin,
+    shared::{Offer, Shared, Stage},
+    Config, Connection, Limits,
+};
+use crate::verbs::cm::{Call, Terms};
+use core::net::SocketAddr;
+use kernel::{prelude::*, sync::Arc, time::Delta};
+
+/// Closes the connection when it is dropped.
+pub(super) struct Owner {
+    pub(super) shared: Arc<Shared>,
+    _module: ModulePin,
+}
+
+impl Owner {
+    fn new(call: Option<Call<'_>>) -> Result<Self> {
+        Ok(Self {
+            shared: Shared::new(call)?,
+            _module: ModulePin::new(),
+        })
+    }
+
+    fn limits(&self) -> Result<Limits> {
+        self.shared.with_cm(|cm| Ok(Limits::new(cm.port()?.0)))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.shared.close(ESHUTDOWN);
+    }
+}
+
+/// A peer's call that waits in a listener's backlog.
+pub(super) struct Caller {
+    owner: Owner,
+    offer: Offer,
+}
+
+impl Caller {
+    pub(super) fn new(call: Call<'_>, terms: Terms<'_>) -> Result<Self> {
+        Ok(Self {
+            owner: Owner::new(Some(call))?,
+            offer: Offer::new(terms),
+        })
+    }
+
+    pub(super) fn into_endpoint(self) -> Result<Endpoint> {
+        Ok(Endpoint {
+            limits: self.owner.limits()?,
+            owner: self.owner,
+            offer: Some(self.offer),
+        })
+    }
+}
+
+/// One end of a connection to be, whose device is known.
+///
+/// It comes from [`Self::resolve`] or from [`Listener::next`](super::Listener::next). Dropping
+/// the latter rejects the peer's call.
+pub struct Endpoint {
+    owner: Owner,
+    limits: Limits,
+    /// If it is the peer that calls.
+    offer: Option<Offer>,
+}
+
+impl Endpoint {
+    /// Finds the device and the route that lead to `peer`. Sleeps.
+    pub fn resolve(peer: SocketAddr, timeout: Delta) -> Result<Self> {
+        let deadline = Deadline::after(timeout);
+        let owner = Owner::new(None)?;
+        let shared = &owner.shared;
+        shared.with_cm(|cm| cm.resolve_address(peer, deadline.millis_left().max(1)))?;
+        shared.reach(Stage::AddressResolved, deadline)?;
+        shared.with_cm(|cm| cm.resolve_route(deadline.millis_left().max(1)))?;
+        shared.reach(Stage::RouteResolved, deadline)?;
+        Ok(Self {
+            limits: owner.limits()?,
+            owner,
+            offer: None,
+        })
+    }
+
+    /// What the device allows.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// What a calling peer sent, which the transport may have padded with zeroes.
+    pub fn private_data(&self) -> &[u8] {
+        self.offer.as_ref().map_or(&[], Offer::private_data)
+    }
+
+    /// Creates the queues and the pools, and then calls the peer or accepts its call. Sleeps.
+    ///
+    /// Fails with `EINVAL` for a `config` that makes no sense, with `E2BIG` for one beyond the
+    /// [`Limits`], and with `EOPNOTSUPP` for one that needs MRs which the device does not have.
+    pub fn connect(self, config: &Config<'_>) -> Result<Connecting> {
+        let shared = &self.owner.shared;
+        shared.start(config, self.limits)?;
+        let mut terms = Terms {
+            private_data: config.private_data,
+            responder_resources: self.limits.responder_resources,
+            initiator_depth: self.limits.initiator_depth,
+        };
+        match &self.offer {
+            Some(offer) => {
+                terms.responder_resources =
+                    terms.responder_resources.min(offer.responder_resources);
+                terms.initiator_depth = terms.initiator_depth.min(offer.initiator_depth);
+                shared.with_cm(|cm| cm.accept(terms))?;
+            }
+            None => shared.with_cm(|cm| cm.connect(terms))?,
+        }
+        Ok(Connecting {
+            endpoint: self,
+            max_transfer: config.max_transfer,
+        })
+    }
+}
+
+/// A connection that waits for the peer's answer.
+#[must_use = "dropping this ends the connection"]
+pub struct Connecting {
+    endpoint: Endpoint,
+    max_transfer: usize,
+}
+
+impl Connecting {
+    /// Waits for the answer. Fails with `ECONNREFUSED` if nothing listens, or the peer declines.
+    pub fn established(self, timeout: Delta) -> Result<Connection> {
+        let Endpoint {
+            owner,
+            limits,
+            offer,
+        } = self.endpoint;
+        let answer = owner
+            .shared
+            .reach(Stage::Established, Deadline::after(timeout))?;
+        Ok(Connection {
+            owner,
+            limits,
+            peer: offer.or(answer).ok_or(ENOTCONN)?,
+            max_transfer: self.max_transfer,
+        })
+    }
+}

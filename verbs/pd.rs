@@ -1,0 +1,38 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Protection domains.
+
+use super::Device;
+use crate::bindings;
+use kernel::{error::from_err_ptr, prelude::*};
+
+/// A `struct ib_pd` without a global rkey. Dropping it sleeps.
+///
+/// # Invariants
+///
+/// The PD is ours to free.
+pub(crate) struct Pd(*mut bindings::ib_pd);
+
+impl Pd {
+    /// Sleeps.
+    ///
+    /// # Safety
+    ///
+    /// The device must outlive the PD, and the PD its QPs and MRs.
+    pub(crate) unsafe fn new(device: &Device) -> Result<Self> {
+        let owner = c"rdma_rw_rs".as_char_ptr();
+        // SAFETY: The device is valid.
+        from_err_ptr(unsafe { bindings::__ib_alloc_pd(device.as_raw(), 0, owner) }).map(Self)
+    }
+
+    pub(crate) fn as_raw(&self) -> *mut bindings::ib_pd {
+        self.0
+    }
+}
+
+impl Drop for Pd {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant.
+        unsafe { bindings::ib_dealloc_pd_user(self.0, core::ptr::null_mut()) };
+    }
+}
