@@ -15,6 +15,11 @@ $(obj)/lib.o: $(obj)/bindings_generated.rs
 # For a crate that uses the library. Its object must also depend on lib.o.
 use_library := -L $(obj) --extern rdma_rw_rs
 
+obj-m += rdma_frwr.o
+rdma_frwr-y := frwr.o
+RUSTFLAGS_frwr.o := --crate-name rdma_frwr $(use_library)
+$(obj)/frwr.o: $(obj)/lib.o
+
 include $(src)/scripts/Kbuild.rust
 
 # What the kernel crate does not bind: the RDMA headers, and the types that they embed.

@@ -1,0 +1,385 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! RPC-over-RDMA: calls in flight within the server's credits, sent again after a lost connection.
+//!
+//! A signal (`EINTR`) leaves every call as it was. Any other error discards them all.
+
+use crate::{
+    wire::{
+        nfs, rpc,
+        rpcrdma::{self, Body, Chunk, Offer},
+        xdr::{Decoder, Encoder},
+        WireError,
+    },
+    Memory, Plan,
+};
+use core::{mem, net::SocketAddr};
+use kernel::{
+    prelude::*,
+    time::{delay::fsleep, Delta, Instant, Monotonic},
+};
+use rdma_rw_rs::conn::{Buffer, Connection, Endpoint, Message};
+
+/// The longest Send in either direction, if the server agrees.
+const INLINE: usize = 4096;
+const RECONNECT_PAUSE: Delta = Delta::from_millis(200);
+
+pub(crate) struct Settings {
+    pub(crate) server: SocketAddr,
+    pub(crate) credential: rpc::Credential,
+    pub(crate) requests: u32,
+    pub(crate) mr_depth: u32,
+    /// How long the server may be silent or away.
+    pub(crate) timeout: Delta,
+    /// Sets this client's XIDs and temporary files apart from those of others.
+    pub(crate) nonce: u64,
+}
+
+/// Totals over all connections.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes)]
+#[repr(C)]
+pub(crate) struct Statistics {
+    connections: u64,
+    calls: u64,
+    most_in_flight: u64,
+    most_mrs: u64,
+    registered: u64,
+    invalidated_locally: u64,
+    invalidated_by_server: u64,
+}
+
+/// The part of a file that a call is about. The transport only hands it back.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Extent {
+    pub(crate) offset: u64,
+    pub(crate) len: usize,
+}
+
+enum Stage {
+    Queued,
+    Sent,
+    /// `message` is the inline part of the reply, and `placed` bytes begin the chunk.
+    Answered {
+        message: KVec<u8>,
+        placed: usize,
+    },
+    Refused(WireError),
+}
+
+struct Call {
+    xid: u32,
+    message: KVec<u8>,
+    chunk: Option<Chunk>,
+    memory: Memory,
+    extent: Extent,
+    stage: Stage,
+}
+
+impl Call {
+    fn offer(&self) -> Offer<'_> {
+        self.chunk.map(|chunk| (chunk, self.memory.segments()))
+    }
+
+    fn is_sent(&self) -> bool {
+        matches!(self.stage, Stage::Sent)
+    }
+}
+
+pub(crate) struct Reply {
+    xid: u32,
+    message: KVec<u8>,
+    pub(crate) extent: Extent,
+    /// The call's buffer, which the server can no longer reach.
+    pub(crate) buffer: Buffer,
+    /// The bytes that the server says it wrote to a Write chunk.
+    pub(crate) placed: usize,
+}
+
+impl Reply {
+    /// The results of the procedure, if it succeeded.
+    pub(crate) fn results(&self) -> Result<Decoder<'_>> {
+        Ok(nfs::check_status(rpc::results(&self.message, self.xid)?)?)
+    }
+}
+
+struct Link {
+    connection: Connection,
+    plan: Plan,
+    credits: u32,
+    /// As long as the longest Send that the server takes.
+    outgoing: KVec<u8>,
+}
+
+impl Link {
+    fn connect(settings: &Settings, timeout: Delta) -> Result<Self> {
+        let endpoint = Endpoint::resolve(settings.server, timeout)?;
+        let plan = Plan::new(endpoint.limits(), settings.requests, settings.mr_depth)?;
+        let private_data = rpcrdma::private_data(INLINE);
+        let mut config = plan.config();
+        config.max_message = INLINE;
+        config.private_data = &private_data;
+        let connection = endpoint.connect(&config)?.established(timeout)?;
+        let inline = rpcrdma::peer_inline(connection.private_data()).min(INLINE);
+        Ok(Self {
+            connection,
+            plan,
+            // All that a client may assume before the first reply.
+            credits: 1,
+            outgoing: KVec::zeroed(inline, GFP_KERNEL)?,
+        })
+    }
+
+    fn send(&mut self, call: &mut Call, timeout: Delta) -> Result {
+        if let Some(chunk) = call.chunk {
+            call.memory.expose(&self.connection, chunk, timeout)?;
+        }
+        let mut out = Encoder::new(&mut self.outgoing);
+        let wanted = self.plan.requests;
+        rpcrdma::encode_call(&mut out, call.xid, wanted, call.offer(), &call.message)?;
+        self.connection.send(out.written(), timeout)?;
+        call.stage = Stage::Sent;
+        Ok(())
+    }
+
+    fn accept(&mut self, received: &Message, calls: &mut [Call]) -> Result {
+        let reply = rpcrdma::Reply::decode(received)?;
+        let mut sent = calls.iter_mut().filter(|call| call.is_sent());
+        let call = sent.find(|call| call.xid == reply.xid).ok_or(EPROTO)?;
+        // A reply may invalidate only a key of its own call.
+        if let Some(key) = received.invalidated() {
+            if !call.memory.segments().iter().any(|s| s.handle == key) {
+                return Err(EPROTO);
+            }
+        }
+        self.credits = reply.credits.min(self.plan.requests).max(1);
+        let mut inline = KVec::new();
+        call.stage = match reply.body(call.offer()) {
+            Ok(Body::Inline { message, placed }) if !message.is_empty() => {
+                inline.extend_from_slice(message, GFP_KERNEL)?;
+                Stage::Answered {
+                    message: inline,
+                    placed,
+                }
+            }
+            Ok(Body::InReplyChunk { len }) => Stage::Answered {
+                message: inline,
+                placed: len,
+            },
+            Ok(Body::Inline { .. }) | Err(WireError::Malformed) => return Err(EPROTO),
+            Err(refusal) => Stage::Refused(refusal),
+        };
+        call.memory.retire();
+        Ok(())
+    }
+
+    fn add_usage(&self, totals: &mut Statistics) {
+        let usage = self.connection.usage();
+        totals.most_mrs = totals.most_mrs.max(usage.registration_mrs.into());
+        totals.registered += usage.registered;
+        totals.invalidated_locally += usage.invalidated_locally;
+        totals.invalidated_by_server += usage.invalidated_by_peer;
+    }
+}
+
+pub(crate) struct Transport {
+    settings: Settings,
+    link: Option<Link>,
+    /// That of the first connection.
+    plan: Plan,
+    /// Oldest first.
+    calls: KVec<Call>,
+    xid: u32,
+    statistics: Statistics,
+}
+
+impl Transport {
+    pub(crate) fn connect(settings: Settings) -> Result<Self> {
+        let link = Link::connect(&settings, settings.timeout)?;
+        Ok(Self {
+            plan: link.plan,
+            link: Some(link),
+            calls: KVec::new(),
+            xid: settings.nonce as u32,
+            statistics: Statistics {
+                connections: 1,
+                ..Statistics::default()
+            },
+            settings,
+        })
+    }
+
+    pub(crate) fn max_payload(&self) -> usize {
+        self.plan.payload()
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.calls.is_empty()
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.calls.len() >= self.plan.requests as usize
+    }
+
+    pub(crate) fn statistics(&self) -> Statistics {
+        let mut totals = self.statistics;
+        if let Some(link) = &self.link {
+            link.add_usage(&mut totals);
+        }
+        totals
+    }
+
+    /// Queues a call, and sends it if there is a credit.
+    pub(crate) fn submit(
+        &mut self,
+        handle: &nfs::Handle,
+        arguments: nfs::Call<'_>,
+        bulk: Option<(Chunk, Buffer)>,
+        extent: Extent,
+    ) -> Result {
+        self.xid = self.xid.wrapping_add(1);
+        let header = rpc::CallHeader {
+            xid: self.xid,
+            program: nfs::PROGRAM,
+            version: nfs::VERSION,
+            procedure: arguments.procedure(),
+            credential: self.settings.credential,
+        };
+        let mut message = KVec::zeroed(rpcrdma::DEFAULT_INLINE, GFP_KERNEL)?;
+        let mut out = Encoder::new(&mut message);
+        header.encode(&mut out)?;
+        arguments.encode(handle, &mut out)?;
+        let len = out.written().len();
+        message.truncate(len);
+
+        let (chunk, buffer) = bulk.unzip();
+        let call = Call {
+            xid: self.xid,
+            message,
+            chunk,
+            memory: Memory::Private(buffer.unwrap_or_default()),
+            extent,
+            stage: Stage::Queued,
+        };
+        self.calls.push(call, GFP_KERNEL)?;
+        self.statistics.calls += 1;
+        // The call stays queued after a failure, which `next_reply` then meets and deals with.
+        let _ = self.send_queued(Delta::ZERO);
+        Ok(())
+    }
+
+    /// Waits for the reply to the oldest call.
+    pub(crate) fn next_reply(&mut self) -> Result<Reply> {
+        self.finish_oldest().inspect_err(|&error| {
+            if error != EINTR {
+                self.calls.clear();
+                self.disconnect();
+            }
+        })
+    }
+
+    /// Makes one call and waits for it, ignoring the replies to earlier ones.
+    pub(crate) fn call(
+        &mut self,
+        handle: &nfs::Handle,
+        arguments: nfs::Call<'_>,
+        bulk: Option<(Chunk, Buffer)>,
+    ) -> Result<Reply> {
+        while !self.is_idle() {
+            self.next_reply()?;
+        }
+        self.submit(handle, arguments, bulk, Extent::default())?;
+        self.next_reply()
+    }
+
+    fn finish_oldest(&mut self) -> Result<Reply> {
+        let start = Instant::<Monotonic>::now();
+        let timeout = self.settings.timeout;
+        loop {
+            let call = self.calls.first_mut().ok_or(EINVAL)?;
+            match &mut call.stage {
+                Stage::Queued | Stage::Sent => self.advance(timeout - start.elapsed())?,
+                Stage::Refused(refusal) => return Err((*refusal).into()),
+                Stage::Answered { message, placed } => {
+                    let buffer = mem::take(call.memory.reclaim(timeout)?);
+                    if message.is_empty() {
+                        message.resize(*placed, 0, GFP_KERNEL)?;
+                        buffer.copy_to(0, message)?;
+                    }
+                    let reply = Reply {
+                        xid: call.xid,
+                        message: mem::take(message),
+                        extent: call.extent,
+                        buffer,
+                        placed: *placed,
+                    };
+                    self.calls.remove(0)?;
+                    return Ok(reply);
+                }
+            }
+        }
+    }
+
+    /// Takes one step towards a reply: an exchange with the server, or an attempt to reconnect.
+    fn advance(&mut self, timeout: Delta) -> Result {
+        if timeout <= Delta::ZERO {
+            return Err(ETIMEDOUT);
+        }
+        if self.link.is_none() {
+            return self.reconnect(timeout);
+        }
+        let sent = self.send_queued(timeout);
+        let link = self.link.as_mut().ok_or(ENOTCONN)?;
+        let error = match sent.and_then(|()| link.connection.receive(timeout)) {
+            Ok(message) => return link.accept(&message, &mut self.calls),
+            Err(error) => error,
+        };
+        match link.connection.error() {
+            Some(EPROTO) => Err(EPROTO),
+            Some(_) => {
+                self.disconnect();
+                Ok(())
+            }
+            None if error == EAGAIN => Err(ETIMEDOUT),
+            None => Err(error),
+        }
+    }
+
+    fn send_queued(&mut self, timeout: Delta) -> Result {
+        let link = self.link.as_mut().ok_or(ENOTCONN)?;
+        let mut in_flight = self.calls.iter().filter(|call| call.is_sent()).count() as u64;
+        for call in self.calls.iter_mut() {
+            if matches!(call.stage, Stage::Queued) && in_flight < link.credits.into() {
+                link.send(call, timeout)?;
+                in_flight += 1;
+                self.statistics.most_in_flight = self.statistics.most_in_flight.max(in_flight);
+            }
+        }
+        Ok(())
+    }
+
+    fn disconnect(&mut self) {
+        if let Some(link) = self.link.take() {
+            link.add_usage(&mut self.statistics);
+        }
+    }
+
+    fn reconnect(&mut self, timeout: Delta) -> Result {
+        for call in self.calls.iter_mut() {
+            call.memory.reclaim(timeout)?;
+            if call.is_sent() {
+                call.stage = Stage::Queued;
+            }
+        }
+        fsleep(RECONNECT_PAUSE);
+        match Link::connect(&self.settings, timeout) {
+            Ok(link) => {
+                self.link = Some(link);
+                self.statistics.connections += 1;
+                Ok(())
+            }
+            Err(_) if current!().signal_pending() => Err(EINTR),
+            // The server or the device may come back in time.
+            Err(_) => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The commands of /dev/rdma_frwr, as frwr/control.rs defines them."""
+
+import errno
+import fcntl
+import io
+import os
+import socket
+import struct
+from collections.abc import Iterator
+
+from . import FrwrError
+
+PATH = "/dev/rdma_frwr"
+MAX_NAME = 255
+STATISTICS = """connections calls most_in_flight most_mrs registered invalidated_locally
+    invalidated_by_server""".split()
+
+_IN, _OUT = 1, 2
+_CONNECT = struct.Struct("=64s64sQ6I")
+_ENTRY = struct.Struct("=256sQII")
+_STATISTICS = struct.Struct(f"={len(STATISTICS)}Q")
+_ROUND_TRIP = struct.Struct("=64s4Q")
+
+
+def _socket_address(address: str, port: int) -> bytes:
+    host, _, zone = address.partition("%")
+    if zone:
+        host += f"%{zone if zone.isdecimal() else socket.if_nametoindex(zone)}"
+    return (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
+
+
+def _entry(name: str, mode: int = 0) -> bytes:
+    encoded = os.fsencode(name)
+    if len(encoded) > MAX_NAME:
+        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+    return _ENTRY.pack(encoded, 0, mode, 0)
+
+
+class Session(io.FileIO):
+    """The open device. Reading and writing it move the data of the stream that is open."""
+
+    def __init__(self) -> None:
+        if os.geteuid() != 0:
+            raise FrwrError(f"only root may use {PATH}")
+        if not os.path.exists(PATH):
+            os.spawnlp(os.P_WAIT, "modprobe", "modprobe", "rdma_frwr")
+        try:
+            super().__init__(os.open(PATH, os.O_RDWR), "r+")
+        except OSError as error:
+            raise FrwrError(f"{PATH}: {error.strerror}; is rdma_frwr.ko loaded?") from None
+
+    def command(self, number: int, direction: int = 0, argument: bytes = b"") -> bytes:
+        request = direction << 30 | len(argument) << 16 | 0xF7 << 8 | number
+        buffer = bytearray(argument)
+        fcntl.ioctl(self, request, buffer)
+        return bytes(buffer)
+
+    def connect(
+        self, address: str, port: int, handle: bytes, requests: int, mr_depth: int, seconds: int
+    ) -> None:
+        nonce = int.from_bytes(os.urandom(8), "little")
+        numbers = len(handle), os.geteuid(), os.getegid(), requests, mr_depth, seconds * 1000
+        self.command(1, _IN, _CONNECT.pack(_socket_address(address, port), handle, nonce, *numbers))
+
+    def open(self, name: str) -> tuple[int, int]:
+        """Starts a download, and returns the file's size and mode."""
+        _, size, mode, _ = _ENTRY.unpack(self.command(2, _IN | _OUT, _entry(name)))
+        return size, mode
+
+    def names(self) -> Iterator[bytes]:
+        self.command(3)
+        rest = b""
+        while block := os.read(self.fileno(), 1 << 16):
+            *whole, rest = (rest + block).split(b"\0")
+            yield from whole
+
+    def create(self, name: str, mode: int) -> None:
+        self.command(4, _IN, _entry(name, mode))
+
+    def publish(self, name: str) -> None:
+        self.command(5, _IN, _entry(name))
+
+    def discard(self) -> None:
+        self.command(6)
+
+    def statistics(self) -> dict[str, int]:
+        values = _STATISTICS.unpack(self.command(7, _OUT, bytes(_STATISTICS.size)))
+        return dict(zip(STATISTICS, values, strict=True))
+
+    def round_trip(self, address: str) -> tuple[int, ...]:
+        """Returns the bytes read and written, the MRs registered and the stale keys refused."""
+        argument = _ROUND_TRIP.pack(_socket_address(address, 0), 0, 0, 0, 0)
+        return _ROUND_TRIP.unpack(self.command(8, _IN | _OUT, argument))[1:]
