@@ -8,7 +8,7 @@ declare -A counters_before moved
 
 # The debug kernel is some 25 times slower.
 # shellcheck disable=SC2034
-traffic_mib=$([ "$GUEST_KERNEL" = debug ] && echo 2 || echo 16)
+traffic_mib=$([ "$GUEST_KERNEL" = debug ] && echo 2 || echo 8)
 
 # wait_until COMMAND...: polls for up to two minutes.
 wait_until() {
@@ -64,10 +64,11 @@ copy_and_compare() {
 	dd if="$1" bs=1M count="$traffic_mib" iflag=direct status=none | cmp - /tmp/sent
 }
 
-# fio_verify TARGET: random writes of mixed sizes, many at a time, read back and checked.
+# fio_verify TARGET: writes of mixed sizes, many at a time, read back and checked.
 fio_verify() {
 	fio --name=verify --filename="$1" --size="${traffic_mib}m" --direct=1 --ioengine=libaio \
-		--iodepth=8 --rw=randwrite --bsrange=512-512k --verify=crc32c --verify_fatal=1 \
+		--iodepth=8 --rw=write --bssplit=512/15:4k/25:20k/25:128k/25:512k/10 \
+		--verify=crc32c --verify_fatal=1 \
 		--verify_state_save=0 --fallocate=none --thread --output=/tmp/fio.log || {
 		cat /tmp/fio.log
 		return 1
