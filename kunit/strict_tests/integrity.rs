@@ -96,13 +96,23 @@ fn transfer(t: &Bench<'_>, mr: &Mr<'_>, reads: bool, length: usize) -> Result {
     t.passes(&[Wr::invalidate(mr.key()), Wr::register(mr, LOCAL_WRITE), wr])
 }
 
-/// Moves data and tuples with ib_core's signature context. Tells whether a block was bad.
-fn transfer_with_ib_core(t: &Bench<'_>, memory: &Memory, way: DataDirection) -> Result<bool> {
+/// Moves data, and tuples if memory has any, with ib_core's signature context. The wire is
+/// protected. Tells whether a block was bad.
+fn transfer_with_ib_core(
+    t: &Bench<'_>,
+    memory: &Memory,
+    protected: bool,
+    way: DataDirection,
+) -> Result<bool> {
+    let lists = u32::from(protected);
     let mut data = memory.scatterlist(&[piece(0, 0, 4096), piece(1, 0, DATA - 4096)])?;
     let mut tuples = memory.scatterlist(&[piece(0, METADATA, TUPLES)])?;
     let (data, tuples, done) = (data.as_raw(), tuples.as_raw(), t.pair.local.done()?);
     let (api, qp, dir, remote) = (Api::C, t.pair.local.qp(), way.into(), t.far(0, 0));
-    let (mut ctx, mut attrs) = (zeroed::<bindings::rdma_rw_ctx>(), attrs(true, true, 0xff));
+    let (mut ctx, mut attrs) = (
+        zeroed::<bindings::rdma_rw_ctx>(),
+        attrs(protected, true, 0xff),
+    );
     let (ctx, mut status) = (&raw mut ctx, zeroed::<bindings::ib_mr_status>());
     // SAFETY: The context and the lists stay in place until the destroy, after which the device
     // cannot reach the pages. A signature context has its MR in `reg`.
@@ -114,7 +124,7 @@ fn transfer_with_ib_core(t: &Bench<'_>, memory: &Memory, way: DataDirection) -> 
             data,
             2,
             tuples,
-            1,
+            lists,
             &mut attrs,
             remote.address,
             remote.key,
@@ -124,7 +134,7 @@ fn transfer_with_ib_core(t: &Bench<'_>, memory: &Memory, way: DataDirection) -> 
         let moved = posted.and_then(|()| done.succeeds());
         let mr = (**(*ctx).__bindgen_anon_1.reg.as_ref()).mr;
         bindings::ib_check_mr_status(mr, bindings::IB_MR_CHECK_SIG_STATUS, &mut status);
-        (api.ctx_destroy_signature)(ctx, qp, PORT, data, 2, tuples, 1, dir);
+        (api.ctx_destroy_signature)(ctx, qp, PORT, data, 2, tuples, lists, dir);
         moved.map(|()| status.fail_status != 0)
     }
 }
@@ -247,16 +257,40 @@ mod tests {
             ensure!(!transfer_with_ib_core(
                 t,
                 &memory,
+                true,
                 DataDirection::FromDevice
             )?);
             let bytes = memory.to_vec()?;
             ensure!(bytes[..DATA] == data[..DATA] && bytes[METADATA..][..TUPLES] == tuples[..]);
 
             t.remote.fill(3);
-            ensure!(!transfer_with_ib_core(t, &memory, DataDirection::ToDevice)?);
+            ensure!(!transfer_with_ib_core(
+                t,
+                &memory,
+                true,
+                DataDirection::ToDevice
+            )?);
             ensure!(t.remote.to_vec()?[..wire.len()] == wire[..]);
             memory.write(METADATA, &[!tuples[0]])?;
-            ensure!(transfer_with_ib_core(t, &memory, DataDirection::ToDevice)?);
+            ensure!(transfer_with_ib_core(
+                t,
+                &memory,
+                true,
+                DataDirection::ToDevice
+            )?);
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn ib_core_leaves_out_tuples_that_only_the_wire_has() -> Result {
+        let memory = Memory::contiguous(3)?;
+        with_integrity(|t, _| {
+            ensure_eq!(
+                transfer_with_ib_core(t, &memory, false, DataDirection::ToDevice),
+                Err(EIO)
+            );
+            ensure_eq!(t.device.last_violation(), Some(Rule::PartialBlock));
             Ok(())
         })
     }
