@@ -85,19 +85,22 @@ impl Exposure {
             unsafe { core::mem::transmute(queues.pool(Pool::Registrations)) };
         let mut windows = KVec::with_capacity(needed, GFP_KERNEL)?;
         let mut regions = KVec::with_capacity(needed, GFP_KERNEL)?;
-        for page_list in page_lists() {
+        for missing in (1..=needed).rev() {
             let Some(mr) = pool.get() else {
-                let missing = needed - windows.len();
                 return Ok(Outcome::Short { needed, missing });
             };
-            // SAFETY: The pieces are mapped, and an MR comes back to this pool only invalid.
-            let region = unsafe { load(&mr, page_list)? };
-            regions.push_within_capacity(region)?;
             windows.push_within_capacity(Window {
                 mr,
-                key: region.key,
+                key: 0,
                 may_be_valid: false,
             })?;
+        }
+        // Only now, or a caller that has to wait would run through the 256 keys of an MR.
+        for (window, page_list) in windows.iter_mut().zip(page_lists()) {
+            // SAFETY: The pieces are mapped, and an MR comes back to this pool only invalid.
+            let region = unsafe { load(&window.mr, page_list)? };
+            window.key = region.key;
+            regions.push_within_capacity(region)?;
         }
         // INVARIANT: The leases are from `queues`.
         let exposure = Self {
