@@ -3,7 +3,8 @@
 //! An NFS/RDMA client that exposes its buffers with fast registration work requests (FRWR).
 //!
 //! This file decides how much may be registered ([`Plan`]) and for how long ([`Memory`]). Above
-//! it, `transport` runs RPC-over-RDMA, `session` copies files and `control` serves `scripts/frwr`.
+//! it, `link` and `transport` run RPC-over-RDMA, `stream` and `session` copy files, and `control`
+//! serves `scripts/frwr`.
 
 #![forbid(unsafe_code)]
 
@@ -24,6 +25,8 @@ use wire::rpcrdma::{Chunk, Segment};
 mod control;
 #[path = "frwr/errno.rs"]
 mod errno;
+#[path = "frwr/link.rs"]
+mod link;
 #[path = "frwr/roundtrip.rs"]
 mod roundtrip;
 #[path = "frwr/session.rs"]

@@ -3,19 +3,20 @@
 //! `/dev/rdma_frwr`. Each open file is one session; `docs/client.md` describes the commands.
 
 use crate::{
+    link::Settings,
     roundtrip,
     session::Session,
-    transport::{Settings, Statistics},
+    transport::Statistics,
     wire::{nfs, rpc::Credential},
 };
 use core::{net::SocketAddr, str};
-use kernel::prelude::*;
 use kernel::{
     bindings::kuid_t,
     fs::{File, Kiocb},
     ioctl::{_IO, _IOR, _IOW, _IOWR},
     iov::{IovIterDest, IovIterSource},
     miscdevice::{MiscDevice, MiscDeviceRegistration},
+    prelude::*,
     sync::{new_mutex, Mutex},
     task::Kuid,
     time::Delta,

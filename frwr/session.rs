@@ -3,8 +3,9 @@
 //! One directory on a server, and the stream that is open in it.
 
 use crate::{
+    link::Settings,
     stream::{Download, Listing, Upload},
-    transport::{Reply, Settings, Statistics, Transport},
+    transport::{Reply, Statistics, Transport},
     wire::nfs::{self, Attributes, Call, Handle, Kind},
 };
 use kernel::{

@@ -5,7 +5,8 @@
 //! A stream holds a buffer for each call in flight and one more, however long it is.
 
 use crate::{
-    transport::{Extent, Transport},
+    link::Extent,
+    transport::Transport,
     wire::{
         nfs::{self, Call, Cursor, Handle},
         rpcrdma::Chunk,

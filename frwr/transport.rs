@@ -5,35 +5,27 @@
 //! A signal (`EINTR`) leaves every call as it was. Any other error discards them all.
 
 use crate::{
+    link::{Call, Extent, Link, Settings, Stage},
     wire::{
         nfs, rpc,
-        rpcrdma::{self, Body, Chunk, Offer},
+        rpcrdma::{self, Chunk},
         xdr::{Decoder, Encoder},
-        WireError,
     },
     Memory, Plan,
 };
-use core::{mem, net::SocketAddr};
+use core::mem;
 use kernel::{
     prelude::*,
     time::{delay::fsleep, Delta, Instant, Monotonic},
 };
-use rdma_rw_rs::conn::{Buffer, Connection, Endpoint, Message};
+use rdma_rw_rs::conn::Buffer;
 
-/// The longest Send in either direction, if the server agrees.
-const INLINE: usize = 4096;
 const RECONNECT_PAUSE: Delta = Delta::from_millis(200);
-
-pub(crate) struct Settings {
-    pub(crate) server: SocketAddr,
-    pub(crate) credential: rpc::Credential,
-    pub(crate) requests: u32,
-    pub(crate) mr_depth: u32,
-    /// How long the server may be silent or away.
-    pub(crate) timeout: Delta,
-    /// Sets this client's XIDs and temporary files apart from those of others.
-    pub(crate) nonce: u64,
-}
+/// How long a new connection has for its first reply; it doubles whenever that was too short.
+///
+/// siw overlooks a message that arrives while it is still accepting, until another follows. The
+/// one credit allows no other, so only a new connection helps.
+const FIRST_REPLY: Delta = Delta::from_secs(2);
 
 /// Totals over all connections.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes)]
@@ -48,40 +40,13 @@ pub(crate) struct Statistics {
     invalidated_by_server: u64,
 }
 
-/// The part of a file that a call is about. The transport only hands it back.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Extent {
-    pub(crate) offset: u64,
-    pub(crate) len: usize,
-}
-
-enum Stage {
-    Queued,
-    Sent,
-    /// `message` is the inline part of the reply, and `placed` bytes begin the chunk.
-    Answered {
-        message: KVec<u8>,
-        placed: usize,
-    },
-    Refused(WireError),
-}
-
-struct Call {
-    xid: u32,
-    message: KVec<u8>,
-    chunk: Option<Chunk>,
-    memory: Memory,
-    extent: Extent,
-    stage: Stage,
-}
-
-impl Call {
-    fn offer(&self) -> Offer<'_> {
-        self.chunk.map(|chunk| (chunk, self.memory.segments()))
-    }
-
-    fn is_sent(&self) -> bool {
-        matches!(self.stage, Stage::Sent)
+impl Statistics {
+    fn add(&mut self, link: &Link) {
+        let usage = link.connection.usage();
+        self.most_mrs = self.most_mrs.max(usage.registration_mrs.into());
+        self.registered += usage.registered;
+        self.invalidated_locally += usage.invalidated_locally;
+        self.invalidated_by_server += usage.invalidated_by_peer;
     }
 }
 
@@ -102,85 +67,6 @@ impl Reply {
     }
 }
 
-struct Link {
-    connection: Connection,
-    plan: Plan,
-    credits: u32,
-    /// As long as the longest Send that the server takes.
-    outgoing: KVec<u8>,
-}
-
-impl Link {
-    fn connect(settings: &Settings, timeout: Delta) -> Result<Self> {
-        let endpoint = Endpoint::resolve(settings.server, timeout)?;
-        let plan = Plan::new(endpoint.limits(), settings.requests, settings.mr_depth)?;
-        let private_data = rpcrdma::private_data(INLINE);
-        let mut config = plan.config();
-        config.max_message = INLINE;
-        config.private_data = &private_data;
-        let connection = endpoint.connect(&config)?.established(timeout)?;
-        let inline = rpcrdma::peer_inline(connection.private_data()).min(INLINE);
-        Ok(Self {
-            connection,
-            plan,
-            // All that a client may assume before the first reply.
-            credits: 1,
-            outgoing: KVec::zeroed(inline, GFP_KERNEL)?,
-        })
-    }
-
-    fn send(&mut self, call: &mut Call, timeout: Delta) -> Result {
-        if let Some(chunk) = call.chunk {
-            call.memory.expose(&self.connection, chunk, timeout)?;
-        }
-        let mut out = Encoder::new(&mut self.outgoing);
-        let wanted = self.plan.requests;
-        rpcrdma::encode_call(&mut out, call.xid, wanted, call.offer(), &call.message)?;
-        self.connection.send(out.written(), timeout)?;
-        call.stage = Stage::Sent;
-        Ok(())
-    }
-
-    fn accept(&mut self, received: &Message, calls: &mut [Call]) -> Result {
-        let reply = rpcrdma::Reply::decode(received)?;
-        let mut sent = calls.iter_mut().filter(|call| call.is_sent());
-        let call = sent.find(|call| call.xid == reply.xid).ok_or(EPROTO)?;
-        // A reply may invalidate only a key of its own call.
-        if let Some(key) = received.invalidated() {
-            if !call.memory.segments().iter().any(|s| s.handle == key) {
-                return Err(EPROTO);
-            }
-        }
-        self.credits = reply.credits.min(self.plan.requests).max(1);
-        let mut inline = KVec::new();
-        call.stage = match reply.body(call.offer()) {
-            Ok(Body::Inline { message, placed }) if !message.is_empty() => {
-                inline.extend_from_slice(message, GFP_KERNEL)?;
-                Stage::Answered {
-                    message: inline,
-                    placed,
-                }
-            }
-            Ok(Body::InReplyChunk { len }) => Stage::Answered {
-                message: inline,
-                placed: len,
-            },
-            Ok(Body::Inline { .. }) | Err(WireError::Malformed) => return Err(EPROTO),
-            Err(refusal) => Stage::Refused(refusal),
-        };
-        call.memory.retire();
-        Ok(())
-    }
-
-    fn add_usage(&self, totals: &mut Statistics) {
-        let usage = self.connection.usage();
-        totals.most_mrs = totals.most_mrs.max(usage.registration_mrs.into());
-        totals.registered += usage.registered;
-        totals.invalidated_locally += usage.invalidated_locally;
-        totals.invalidated_by_server += usage.invalidated_by_peer;
-    }
-}
-
 pub(crate) struct Transport {
     settings: Settings,
     link: Option<Link>,
@@ -189,6 +75,7 @@ pub(crate) struct Transport {
     /// Oldest first.
     calls: KVec<Call>,
     xid: u32,
+    first_reply: Delta,
     statistics: Statistics,
 }
 
@@ -200,6 +87,7 @@ impl Transport {
             link: Some(link),
             calls: KVec::new(),
             xid: settings.nonce as u32,
+            first_reply: FIRST_REPLY,
             statistics: Statistics {
                 connections: 1,
                 ..Statistics::default()
@@ -223,7 +111,7 @@ impl Transport {
     pub(crate) fn statistics(&self) -> Statistics {
         let mut totals = self.statistics;
         if let Some(link) = &self.link {
-            link.add_usage(&mut totals);
+            totals.add(link);
         }
         totals
     }
@@ -329,19 +217,25 @@ impl Transport {
         }
         let sent = self.send_queued(timeout);
         let link = self.link.as_mut().ok_or(ENOTCONN)?;
-        let error = match sent.and_then(|()| link.connection.receive(timeout)) {
+        let on_probation = !link.has_replied && self.first_reply < timeout;
+        let wait = if on_probation {
+            self.first_reply
+        } else {
+            timeout
+        };
+        let error = match sent.and_then(|()| link.connection.receive(wait)) {
             Ok(message) => return link.accept(&message, &mut self.calls),
             Err(error) => error,
         };
         match link.connection.error() {
-            Some(EPROTO) => Err(EPROTO),
-            Some(_) => {
-                self.disconnect();
-                Ok(())
-            }
-            None if error == EAGAIN => Err(ETIMEDOUT),
-            None => Err(error),
+            Some(EPROTO) => return Err(EPROTO),
+            Some(_) => {}
+            None if error == ETIMEDOUT && on_probation => self.first_reply *= 2,
+            None if error == EAGAIN => return Err(ETIMEDOUT),
+            None => return Err(error),
         }
+        self.disconnect();
+        Ok(())
     }
 
     fn send_queued(&mut self, timeout: Delta) -> Result {
@@ -359,7 +253,7 @@ impl Transport {
 
     fn disconnect(&mut self) {
         if let Some(link) = self.link.take() {
-            link.add_usage(&mut self.statistics);
+            self.statistics.add(&link);
         }
     }
 
