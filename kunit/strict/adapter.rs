@@ -9,8 +9,13 @@ use kernel::{
     workqueue::{self, impl_has_delayed_work, impl_has_work, DelayedWork, Work, WorkItem},
 };
 
-use crate::{bindings, bus::Bus, cm, faults::Countdown, faults::Countdowns};
-use crate::{Counts, Profile, Rule, Timing};
+use crate::{
+    bindings,
+    bus::Bus,
+    cm,
+    faults::{Countdown, Countdowns},
+    Counts, Profile, Rule, Timing,
+};
 
 pub(crate) mod cq;
 mod execute;

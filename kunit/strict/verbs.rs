@@ -2,7 +2,7 @@
 
 //! The operations that ib_core calls.
 //!
-//! Each callback's safety contract is that of its `ib_device_ops` member: its pointers are
+//! The callbacks' contract: each is called as its member of `ib_device_ops` is. Its pointers are
 //! valid, and its verbs objects belong to a strict device and have the sizes declared here.
 
 use kernel::{
@@ -79,6 +79,9 @@ extern "C" fn reg_user_mr(
     EOPNOTSUPP.to_ptr()
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn alloc_pd(pd: *mut bindings::ib_pd, _udata: *mut bindings::ib_udata) -> c_int {
     // SAFETY: By the callbacks' contract.
     let adapter = unsafe { adapter((*pd).device) };
@@ -90,6 +93,9 @@ unsafe extern "C" fn alloc_pd(pd: *mut bindings::ib_pd, _udata: *mut bindings::i
     })
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn dealloc_pd(pd: *mut bindings::ib_pd, _: *mut bindings::ib_udata) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (adapter, users) = unsafe { (adapter((*pd).device), (*pd).usecnt.counter) };

@@ -34,6 +34,9 @@ pub(crate) struct Endpoint<'a> {
     seen: Pin<KBox<Mutex<Seen>>>,
 }
 
+/// # Safety
+///
+/// Only for the iWARP CM, with an id of an [`Endpoint`].
 unsafe extern "C" fn handle(id: *mut iw_cm_id, event: *mut iw_cm_event) -> c_int {
     // SAFETY: Both are valid, and so is the context until the id is destroyed.
     let (seen, event) = unsafe { (&*(*id).context.cast::<Mutex<Seen>>(), &*event) };

@@ -5,8 +5,10 @@
 use core::ptr;
 
 use kernel::{dma::DataDirection, error::to_result, page::PAGE_SIZE, prelude::*};
-use rdma_fixture::{ensure, ensure_eq, piece, zeroed, Api, Memory, Options, Pair, Piece, PORT};
-use rdma_fixture::{Provider, ScatterList};
+use rdma_fixture::{
+    ensure, ensure_eq, piece, zeroed, Api, Memory, Options, Pair, Piece, Provider, ScatterList,
+    PORT,
+};
 use rdma_rw_rs::bindings;
 use rdma_strict::{Dma, Fault, PeerMemory, Profile, Rule};
 

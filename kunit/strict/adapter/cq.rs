@@ -4,7 +4,11 @@
 
 use kernel::prelude::*;
 
-use super::{qp::Entry, qp::Sequence, ring::Ring, State};
+use super::{
+    qp::{Entry, Sequence},
+    ring::Ring,
+    State,
+};
 use crate::{
     bindings,
     verbs::{CqPointer, QpPointer},

@@ -163,6 +163,9 @@ extern "C" fn unmap_phys(
     }
 }
 
+/// # Safety
+///
+/// Only for the tracepoint of this name.
 unsafe extern "C" fn map_sg(
     target: &Target,
     device: *mut device,
@@ -178,6 +181,9 @@ unsafe extern "C" fn map_sg(
     }
 }
 
+/// # Safety
+///
+/// Only for the tracepoint of this name.
 unsafe extern "C" fn unmap_sg(
     target: &Target,
     device: *mut device,

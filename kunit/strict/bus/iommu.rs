@@ -89,6 +89,9 @@ unsafe fn unwrap<'a>(table: *mut pt_iommu) -> (&'a pt_iommu_ops, &'a Ledger) {
     }
 }
 
+/// # Safety
+///
+/// Only for the IOMMU core, on the table of a [`Tap`].
 unsafe extern "C" fn map_range(
     table: *mut pt_iommu,
     address: u64,
@@ -121,6 +124,9 @@ unsafe extern "C" fn map_range(
     status
 }
 
+/// # Safety
+///
+/// Only for the IOMMU core, on the table of a [`Tap`].
 unsafe extern "C" fn unmap_range(
     table: *mut pt_iommu,
     address: u64,

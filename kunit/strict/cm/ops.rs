@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The operations that the iWARP CM calls, under the contract in [`crate::verbs`].
+//! The operations that the iWARP CM calls.
 
 use core::ptr;
 
@@ -24,6 +24,9 @@ pub(crate) fn install(ib: &mut bindings::ib_device) {
     ib.ops.iw_reject = Some(reject);
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn get_qp(ib: *mut bindings::ib_device, number: c_int) -> *mut ib_qp {
     // SAFETY: By the callbacks' contract.
     let adapter = unsafe { adapter(ib) };
@@ -44,22 +47,34 @@ unsafe fn count_references(ib: *mut ib_qp, change: i32) {
     }
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn add_ref(ib: *mut ib_qp) {
     // SAFETY: By the callbacks' contract.
     unsafe { count_references(ib, 1) }
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn rem_ref(ib: *mut ib_qp) {
     // SAFETY: By the callbacks' contract.
     unsafe { count_references(ib, -1) }
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn create_listen(id: *mut iw_cm_id, _backlog: c_int) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (adapter, id) = unsafe { (adapter((*id).device), Id::new(id)) };
     from_result(|| adapter.cm.lock().listen(id).map(|()| 0))
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn destroy_listen(id: *mut iw_cm_id) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (adapter, id) = unsafe { (adapter((*id).device), Id::new(id)) };
@@ -93,18 +108,27 @@ unsafe fn decode<'a>(id: *mut iw_cm_id, param: *const iw_cm_conn_param) -> (End,
     (End { id, qp: param.qpn }, offer)
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn connect(id: *mut iw_cm_id, param: *mut iw_cm_conn_param) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (adapter, (end, offer)) = unsafe { (adapter((*id).device), decode(id, param)) };
     from_result(|| adapter.cm.lock().connect(adapter, end, offer).map(|()| 0))
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn accept(id: *mut iw_cm_id, param: *mut iw_cm_conn_param) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (adapter, (end, offer)) = unsafe { (adapter((*id).device), decode(id, param)) };
     from_result(|| adapter.cm.lock().accept(&adapter, end, offer).map(|()| 0))
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn reject(id: *mut iw_cm_id, data: *const c_void, length: u8) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (adapter, id, data) = unsafe {

@@ -55,6 +55,9 @@ pub(super) fn install(ops: &mut bindings::ib_device_ops) {
     ops.req_notify_cq = Some(req_notify_cq);
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn create_cq(
     ib: *mut ib_cq,
     attr: *const bindings::ib_cq_init_attr,
@@ -80,6 +83,9 @@ unsafe extern "C" fn create_cq(
     })
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn destroy_cq(ib: *mut ib_cq, _udata: *mut bindings::ib_udata) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (adapter, cq) = unsafe { (adapter((*ib).device), handle(ib)) };
@@ -108,6 +114,9 @@ fn describe(completion: &Completion, qp: QpPointer) -> bindings::ib_wc {
     wc
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn poll_cq(ib: *mut ib_cq, room: c_int, wcs: *mut bindings::ib_wc) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (adapter, cq) = unsafe { (adapter((*ib).device), handle(ib)) };
@@ -122,6 +131,9 @@ unsafe extern "C" fn poll_cq(ib: *mut ib_cq, room: c_int, wcs: *mut bindings::ib
     room.max(0)
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn req_notify_cq(ib: *mut ib_cq, flags: bindings::ib_cq_notify_flags) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (adapter, cq) = unsafe { (adapter((*ib).device), handle(ib)) };

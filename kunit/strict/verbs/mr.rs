@@ -64,12 +64,18 @@ fn create(adapter: &Adapter, region: Result<Region>) -> *mut ib_mr {
     try_create().unwrap_or_else(Error::to_ptr)
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn get_dma_mr(pd: *mut ib_pd, access: c_int) -> *mut ib_mr {
     // SAFETY: By the callbacks' contract.
     let adapter = unsafe { adapter((*pd).device) };
     create(&adapter, Ok(Region::dma(pd as usize, access as u32)))
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn alloc_mr(
     pd: *mut ib_pd,
     kind: bindings::ib_mr_type,
@@ -85,6 +91,9 @@ unsafe extern "C" fn alloc_mr(
     create(&adapter, Region::fast(pd as usize, depth, 0))
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn alloc_mr_integrity(pd: *mut ib_pd, data: u32, metadata: u32) -> *mut ib_mr {
     // SAFETY: By the callbacks' contract.
     let adapter = unsafe { adapter((*pd).device) };
@@ -95,6 +104,9 @@ unsafe extern "C" fn alloc_mr_integrity(pd: *mut ib_pd, data: u32, metadata: u32
     create(&adapter, Region::fast(pd as usize, data, metadata))
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn dereg_mr(mr: *mut ib_mr, _udata: *mut bindings::ib_udata) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (adapter, handle) = unsafe { (adapter((*mr).device), handle(mr)) };
@@ -173,12 +185,18 @@ fn stage(adapter: &Adapter, mr: u32, fill: impl FnOnce(&mut Layout) -> Result<c_
     })
 }
 
+/// # Safety
+///
+/// Only for `ib_sg_to_pages`, as [`map_mr_sg`] calls it.
 unsafe extern "C" fn set_page(mr: *mut ib_mr, address: u64) -> c_int {
     // SAFETY: Only `map_mr_sg` leads here, having lent the list to the MR.
     let (pages, length) = unsafe { (&mut *(*mr.cast::<DriverMr>()).filling, (*mr).page_size) };
     from_result(|| pages.push(Extent { address, length }).map(|()| 0))
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn map_mr_sg(
     mr: *mut ib_mr,
     list: *mut scatterlist,
@@ -214,6 +232,10 @@ unsafe extern "C" fn map_mr_sg(
 }
 
 /// As with mlx5, the MR starts at zero and its length is that of data and metadata together.
+///
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn map_mr_sg_pi(
     mr: *mut ib_mr,
     data: *mut scatterlist,
@@ -252,6 +274,9 @@ unsafe extern "C" fn map_mr_sg_pi(
     })
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn check_mr_status(
     mr: *mut ib_mr,
     mask: u32,

@@ -142,6 +142,9 @@ unsafe fn post_chain<W>(
     0
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn post_send(
     ib: *mut ib_qp,
     first: *const ib_send_wr,
@@ -193,6 +196,9 @@ fn await_handlers(adapter: &Adapter, qp: u32, before: u64) {
     }
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn post_recv(
     ib: *mut ib_qp,
     first: *const ib_recv_wr,

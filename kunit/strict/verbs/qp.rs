@@ -64,6 +64,10 @@ fn check(profile: &Profile, attr: &ib_qp_init_attr) -> Result {
 }
 
 /// It grants exactly what was asked for.
+///
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn create_qp(
     ib: *mut ib_qp,
     attr: *mut ib_qp_init_attr,
@@ -98,6 +102,10 @@ unsafe extern "C" fn create_qp(
 }
 
 /// There is no network, so the path and the timers are ignored.
+///
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn modify_qp(
     ib: *mut ib_qp,
     attr: *mut ib_qp_attr,
@@ -131,6 +139,9 @@ unsafe extern "C" fn modify_qp(
     })
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn query_qp(
     ib: *mut ib_qp,
     attr: *mut ib_qp_attr,
@@ -159,6 +170,9 @@ unsafe extern "C" fn query_qp(
     0
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn destroy_qp(ib: *mut ib_qp, _udata: *mut ib_udata) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (adapter, number) = unsafe { (adapter((*ib).device), (*ib).qp_num) };

@@ -18,6 +18,9 @@ pub(super) fn install(ops: &mut bindings::ib_device_ops) {
     ops.get_link_layer = Some(get_link_layer);
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn query_device(
     ib: *mut ib_device,
     attr: *mut bindings::ib_device_attr,
@@ -58,6 +61,9 @@ unsafe extern "C" fn query_device(
     0
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn query_port(
     _ib: *mut ib_device,
     _port: u32,
@@ -77,6 +83,10 @@ unsafe extern "C" fn query_port(
 }
 
 /// An iWARP port's one GID is its netdev's hardware address.
+///
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn query_gid(
     ib: *mut ib_device,
     port: u32,
@@ -96,6 +106,9 @@ unsafe extern "C" fn query_gid(
     0
 }
 
+/// # Safety
+///
+/// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn get_port_immutable(
     ib: *mut ib_device,
     _port: u32,
