@@ -1,0 +1,27 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Tests of the safe API, on rxe, siw and the strict device.
+
+use kernel::prelude::*;
+
+mod buffer;
+mod faults;
+mod ownership;
+mod rig;
+mod setup;
+mod traffic;
+
+module! {
+    type: Tests,
+    name: "rdma_conn_tests",
+    description: "KUnit tests of the safe API of rdma_rw_rs",
+    license: "GPL v2",
+}
+
+struct Tests;
+
+impl kernel::Module for Tests {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        Ok(Self)
+    }
+}

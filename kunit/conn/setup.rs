@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Connecting, and being refused.
+
+use crate::rig::*;
+use core::{net::SocketAddr, ops::RangeInclusive};
+use kernel::{prelude::*, task::Task};
+use rdma_fixture::{ensure, ensure_eq};
+use rdma_rw_rs::conn::{Access, Config, Connection, Endpoint, Listener};
+use rdma_strict::{Device, Dma, Fault, Profile};
+
+/// Makes this thread's `nth` allocation from now fail, or none if it is 0. Returns what was left
+/// of the last count.
+fn fail_allocation(nth: u32) -> u32 {
+    // SAFETY: The current task is valid, and only it uses the field.
+    unsafe { (&raw mut (*Task::current_raw()).fail_nth).replace(nth) }
+}
+
+/// Runs `step` with its first allocation failing, then its second, until none is left. Returns
+/// what it made then, and how often it had failed.
+fn sweep<T>(step: impl Fn() -> Result<T>) -> Result<(T, u32)> {
+    let (mut nth, mut failures) = (0, 0);
+    loop {
+        nth += 1;
+        fail_allocation(nth);
+        let result = step();
+        if fail_allocation(0) > 0 {
+            return Ok((result?, failures));
+        }
+        failures += u32::from(result.is_err());
+    }
+}
+
+fn tiny() -> Config<'static> {
+    let mut config = config();
+    (config.receives, config.registration_mrs) = (1, 1..=1);
+    config
+}
+
+#[kunit_tests(conn_setup)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn private_data_crosses_both_ways() -> Result {
+        everywhere(0, |address| {
+            let listener = Listener::bind(SocketAddr::new(address, 0))?;
+            let mut config = tiny();
+            config.private_data = b"ping";
+            let caller = Endpoint::resolve(listener.address(), LONG)?.connect(&config)?;
+            let call = listener.next(LONG)?;
+            ensure!(call.private_data().starts_with(b"ping"));
+            config.private_data = b"pong";
+            let callee = call.connect(&config)?.established(LONG)?;
+            ensure!(callee.private_data().starts_with(b"ping"));
+            ensure!(caller
+                .established(LONG)?
+                .private_data()
+                .starts_with(b"pong"));
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn a_dropped_call_and_a_closed_listener_refuse() -> Result {
+        for address in [RXE, SIW] {
+            let listener = Listener::bind(SocketAddr::new(address, 0))?;
+            let address = listener.address();
+            ensure_eq!(error_of(listener.next(BRIEF)), Some(ETIMEDOUT));
+            ensure_eq!(error_of(Listener::bind(address)), Some(EADDRINUSE));
+            let caller = Endpoint::resolve(address, LONG)?.connect(&tiny())?;
+            drop(listener.next(LONG)?);
+            ensure_eq!(error_of(caller.established(LONG)), Some(ECONNREFUSED));
+            listener.close();
+            let late = Connection::connect(address, &tiny(), LONG);
+            ensure_eq!(error_of(late), Some(ECONNREFUSED));
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_bad_config_is_refused() -> Result {
+        type Spoiler = fn(&mut Config<'_>);
+        let cases: [(Spoiler, Error); 6] = [
+            (|config| config.receives = 0, EINVAL),
+            (|config| config.max_message = usize::MAX, EINVAL),
+            (
+                |config| config.transfer_mrs = RangeInclusive::new(2, 1),
+                EINVAL,
+            ),
+            (|config| config.private_data = &[0; 256], EINVAL),
+            (|config| config.send_queue = u32::MAX, E2BIG),
+            (|config| config.registration_mrs = 0..=u32::MAX, E2BIG),
+        ];
+        everywhere(0, |address| {
+            for (spoil, error) in cases {
+                let mut config = tiny();
+                spoil(&mut config);
+                let endpoint = Endpoint::resolve(SocketAddr::new(address, 1), LONG)?;
+                ensure_eq!(error_of(endpoint.connect(&config)), Some(error));
+            }
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn a_device_without_fast_registration_only_sends() -> Result {
+        let device = Device::on_netdev(&Profile::NO_FAST_REG_IWARP, Dma::Direct, c"strict-net")?;
+        ensure_eq!(error_of(Pair::new(STRICT, &tiny())), Some(EOPNOTSUPP));
+        let Pair { owner, peer } = Pair::new(STRICT, &config())?;
+        ensure_eq!(owner.limits().mr_depth, 0);
+        let refused = owner.register(buffer(&[9], 1)?, Access::Read, LONG).err();
+        ensure!(refused.is_some_and(|r| r.error == EOPNOTSUPP && holds(&r.buffer, 9, 1)));
+        owner.send(b"still works", LONG)?;
+        ensure_eq!(&*peer.receive(LONG)?, b"still works");
+        remove(device, 0)
+    }
+
+    #[test]
+    fn each_verbs_object_fails_in_turn() -> Result {
+        let device = strict()?;
+        let mut passes = 0;
+        loop {
+            device.fail_after(Fault::Allocation, passes);
+            match Pair::new(STRICT, &tiny()) {
+                Ok(_) => break,
+                Err(error) => ensure_eq!(error, ENOMEM),
+            }
+            passes += 1;
+        }
+        // On each side a PD with its own MR, a CQ, a QP and an MR for each pool.
+        ensure_eq!(passes, 12);
+        remove(device, 0)
+    }
+
+    #[test]
+    fn each_allocation_fails_in_turn() -> Result {
+        let device = strict()?;
+        let address = SocketAddr::new(STRICT, 0);
+        let (listener, failures) = sweep(|| Listener::bind(address))?;
+        ensure!(failures >= 3, "{failures}");
+        // Accepting allocates in the same code as calling.
+        let call = || Endpoint::resolve(listener.address(), LONG)?.connect(&tiny());
+        let (_caller, failures) = sweep(call)?;
+        ensure!(failures >= 20, "{failures}");
+        drop(listener);
+        remove(device, 0)
+    }
+}
