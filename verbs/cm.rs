@@ -124,8 +124,8 @@ unsafe extern "C" fn dispatch<H: CmHandler>(id: *mut rdma_cm_id, raw: *mut rdma_
         }
         bindings::RDMA_CM_EVENT_ADDR_RESOLVED => CmEvent::AddressResolved,
         bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => CmEvent::RouteResolved,
-        // SAFETY: The event is an established connection.
         bindings::RDMA_CM_EVENT_ESTABLISHED => {
+            // SAFETY: The event is an established connection.
             CmEvent::Established(unsafe { Terms::from_event(raw) })
         }
         bindings::RDMA_CM_EVENT_REJECTED => CmEvent::Ended(ECONNREFUSED),

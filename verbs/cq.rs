@@ -69,8 +69,9 @@ impl<H: CqHandler> Cq<H> {
     ) -> Result<Self> {
         let mut cqes = KVec::with_capacity(tags, GFP_KERNEL)?;
         for _ in 0..tags {
-            let done = Some(Self::done as _);
-            cqes.push(ib_cqe { done }, GFP_KERNEL)?;
+            cqes.push_within_capacity(ib_cqe {
+                done: Some(Self::done),
+            })?;
         }
         let context = KBox::new(Context { handler, cqes }, GFP_KERNEL)?;
         // SAFETY: The device is valid, and the context outlives the queue.
