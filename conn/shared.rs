@@ -344,8 +344,11 @@ impl CqHandler for Shared {
     fn on_completion(this: &Arc<Self>, completion: Completion) {
         let inbox = &mut *this.inbox.lock();
         this.note(inbox, Note::Completed(completion));
-        if let Err(error) = completion.status {
-            this.close_locked(inbox, error);
+        match completion.status {
+            // A rejection flushes the receives before the event that names it.
+            Err(FLUSHED) if inbox.stage < Stage::Established => {}
+            Err(error) => this.close_locked(inbox, error),
+            Ok(()) => {}
         }
     }
 }
