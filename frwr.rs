@@ -82,18 +82,18 @@ impl Plan {
             pr_err!("the device lacks fast registration (IB_DEVICE_MEM_MGT_EXTENSIONS)\n");
             return Err(EOPNOTSUPP);
         }
+        let fit = |room: u32, each: u32| room.checked_div(each).unwrap_or(0);
         let pages = (MAX_PAYLOAD / PAGE_SIZE) as u32;
         let depth = depth.min(device.mr_depth).min(pages).max(1);
         // A call takes a Send, and for each MR a REG_MR and a LOCAL_INV.
-        let segments = pages
-            .div_ceil(depth)
+        let segments = fit(pages + depth - 1, depth)
             .min(MAX_SEGMENTS)
             .min(device.send_queue.saturating_sub(1) / 2)
             .min(device.mrs);
         let requests = requests
-            .min(device.send_queue / (1 + 2 * segments))
+            .min(fit(device.send_queue, 1 + 2 * segments))
             .min(device.receives)
-            .min(device.mrs.checked_div(segments).unwrap_or(0));
+            .min(fit(device.mrs, segments));
         if requests == 0 {
             pr_err!("the device's queues have no room for even one call\n");
             return Err(E2BIG);
