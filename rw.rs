@@ -44,6 +44,7 @@ pub(crate) use plan::{Policy, WRS_PER_MR};
 pub use plan::{MAX_BYTES, MAX_ENTRIES};
 pub(crate) use provision::learn_force_mr;
 pub use provision::{ib_core_forces_mr, Provision};
+use segment::Segment;
 pub use source::{Bvecs, SgList};
 pub(crate) use step::Posting;
 
@@ -57,7 +58,6 @@ use job::Job;
 use kernel::{prelude::*, types::Opaque};
 use mapping::Mapping;
 use registered::Registered;
-use segment::Segment;
 use state::{Kind, State};
 
 /// The remote side of a transfer.
@@ -146,23 +146,23 @@ impl RawCtx {
         error
     }
 
+    /// A short cut to the result of an `init_*` method for one range on a software device,
+    /// where that method's own cost would dominate. `None` if it does not apply.
+    ///
     /// # Safety
     ///
     /// As for [`Self::init_sg`], of the memory in `range`.
     #[inline(always)]
-    unsafe fn try_single(
+    pub(crate) unsafe fn try_single(
         &self,
         qp: &Qp,
         port: u32,
         request: Request,
         range: impl FnOnce() -> Option<Segment>,
-    ) -> bool {
-        if request.force_mr || qp.device().dma().is_some() {
-            return false;
-        }
-        let Some(range) = range() else { return false };
+    ) -> Option<Result<u32>> {
         // SAFETY: The caller promises what the job needs.
-        unsafe { Job::new(self.state(), qp, port, request) }.is_ok_and(|job| job.try_single(range))
+        let job = unsafe { Job::new(self.state(), qp, port, request) }.ok()?;
+        Some(job.try_single(range)?.map_err(|error| self.refuse(error)))
     }
 
     /// Prepares to move a scatterlist's bytes from `offset` on. Returns the most send queue
@@ -175,27 +175,6 @@ impl RawCtx {
     /// the list's memory in the request's direction.
     #[inline(always)]
     pub unsafe fn init_sg(
-        &self,
-        qp: &Qp,
-        port: u32,
-        list: SgList<'_>,
-        offset: u32,
-        request: Request,
-    ) -> Result<u32> {
-        // SAFETY: The same requirements.
-        unsafe {
-            if self.try_single(qp, port, request, || list.only_range(offset)) {
-                return Ok(1);
-            }
-            self.init_any_sg(qp, port, list, offset, request)
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::init_sg`].
-    #[inline(never)]
-    unsafe fn init_any_sg(
         &self,
         qp: &Qp,
         port: u32,
@@ -217,26 +196,6 @@ impl RawCtx {
     /// As for [`Self::init_sg`], of the memory that the bvecs name.
     #[inline(always)]
     pub unsafe fn init_bvec(
-        &self,
-        qp: &Qp,
-        port: u32,
-        bvecs: Bvecs<'_>,
-        request: Request,
-    ) -> Result<u32> {
-        // SAFETY: The same requirements.
-        unsafe {
-            if self.try_single(qp, port, request, || bvecs.only_range()) {
-                return Ok(1);
-            }
-            self.init_any_bvec(qp, port, bvecs, request)
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::init_bvec`].
-    #[inline(never)]
-    unsafe fn init_any_bvec(
         &self,
         qp: &Qp,
         port: u32,
@@ -303,13 +262,13 @@ impl RawCtx {
         // SAFETY: The kind says where the requests are, and the device is not using them.
         unsafe {
             let head = (&raw mut (*state).head.wr).cast::<ib_send_wr>();
-            let (first, last) = match self.kind()? {
-                Kind::Inline => (head, head),
-                Kind::Spilled => (head, (*state).slots.last.cast()),
-                Kind::Registered => Registered::of(state).arm(posting)?,
+            let last = match self.kind()? {
+                Kind::Inline => head,
+                Kind::Spilled => (*state).slots.last.cast(),
+                Kind::Registered => return Registered::of(state).arm(posting, cqe, next),
             };
             work_request::end_chain(&mut *last, cqe, next);
-            Some(NonNull::new_unchecked(first))
+            Some(NonNull::new_unchecked(head))
         }
     }
 
@@ -380,10 +339,15 @@ impl RawCtx {
     /// As for [`Self::destroy`].
     #[inline(never)]
     unsafe fn release_all(&self, qp: &Qp) {
-        // SAFETY: The caller promises what both steps need.
+        let Some(kind) = self.kind() else { return };
+        // SAFETY: The kind is the context's, and the caller promises what both steps need.
         unsafe {
-            self.release_mrs(qp);
-            self.unmap(qp.device());
+            if kind == Kind::Registered {
+                Registered::of(self.state()).release_mrs(qp);
+                self.unmap_as(Kind::Registered, qp.device());
+            } else {
+                self.unmap_as(kind, qp.device());
+            }
         }
     }
 
@@ -408,9 +372,18 @@ impl RawCtx {
     /// `device` must be the context's, and no longer able to reach its memory.
     #[inline(always)]
     pub(crate) unsafe fn unmap(&self, device: &Device) {
-        let (state, Some(kind)) = (self.state(), self.kind()) else {
-            return;
-        };
+        if let Some(kind) = self.kind() {
+            // SAFETY: The kind is the context's, and the caller vouches for the rest.
+            unsafe { self.unmap_as(kind, device) }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::unmap`], of a live context of this kind.
+    #[inline(always)]
+    unsafe fn unmap_as(&self, kind: Kind, device: &Device) {
+        let state = self.state();
         // SAFETY: The context is live, and its kind says what it owns. The mapping goes first,
         // since it may be described in a block.
         unsafe {

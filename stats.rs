@@ -41,27 +41,57 @@ counters! {
 
 static_assert!(ALL.len() <= bindings::RS_COUNTER_SLOTS as usize);
 
+/// The first of two counters in a row: for contexts, and for their bytes.
+#[derive(Clone, Copy)]
+pub(crate) enum Strategy {
+    Single = Counter::SingleContexts as isize,
+    Multi = Counter::MultiContexts as isize,
+    Mr = Counter::MrContexts as isize,
+    Signature = Counter::SignatureContexts as isize,
+}
+
+impl Strategy {
+    #[inline(always)]
+    pub(crate) fn count(self, bytes: u32) {
+        // SAFETY: Both slots exist.
+        unsafe {
+            add::<0>(self as usize, 1);
+            add::<1>(self as usize, bytes);
+        }
+    }
+}
+
+/// # Safety
+///
+/// `slot + AFTER` must be a counter.
+#[inline(always)]
+unsafe fn add<const AFTER: usize>(slot: usize, amount: u32) {
+    // SAFETY: This is `this_cpu_add()` on a slot that exists: one instruction, which no
+    // interrupt can split, on the copy that `gs` selects.
+    #[cfg(all(CONFIG_X86_64, CONFIG_SMP, not(CONFIG_UML)))]
+    unsafe {
+        core::arch::asm!(
+            "add qword ptr gs:[{counters} + 8 * {after} + 8 * {slot}], {amount}",
+            counters = sym bindings::rs_counters,
+            after = const AFTER,
+            slot = in(reg) slot,
+            amount = in(reg) u64::from(amount),
+            options(nostack, nomem),
+        );
+    }
+    // SAFETY: The slot exists.
+    #[cfg(not(all(CONFIG_X86_64, CONFIG_SMP, not(CONFIG_UML))))]
+    unsafe {
+        bindings::rs_counter_add(slot + AFTER, amount.into());
+    }
+}
+
 impl Counter {
     /// Safe in any context.
     #[inline(always)]
     pub(crate) fn add(self, amount: u32) {
-        // SAFETY: This is `this_cpu_add()` on a slot that exists: one instruction, which no
-        // interrupt can split, on the copy that `gs` selects.
-        #[cfg(all(CONFIG_X86_64, CONFIG_SMP, not(CONFIG_UML)))]
-        unsafe {
-            core::arch::asm!(
-                "add qword ptr gs:[{counters} + 8 * {slot}], {amount}",
-                counters = sym bindings::rs_counters,
-                slot = in(reg) self as usize,
-                amount = in(reg) u64::from(amount),
-                options(nostack, nomem),
-            );
-        }
         // SAFETY: The slot exists.
-        #[cfg(not(all(CONFIG_X86_64, CONFIG_SMP, not(CONFIG_UML))))]
-        unsafe {
-            bindings::rs_counter_add(self as usize, amount.into());
-        }
+        unsafe { add::<0>(self as usize, amount) }
     }
 
     /// Counts a failed initialisation by its cause.

@@ -43,6 +43,60 @@ unsafe extern "C" fn rs_rdma_rw_ctx_init(
     dir: dma_data_direction,
 ) -> c_int {
     // SAFETY: The caller promises what each call needs.
+    unsafe {
+        if sg_cnt != 1 {
+            return init_in_full(
+                ctx,
+                qp,
+                port_num,
+                sg,
+                sg_cnt,
+                sg_offset,
+                remote_addr,
+                rkey,
+                dir,
+            );
+        }
+        let range = || SgList::from_raw(sg, sg_cnt).ok()?.only_range();
+        if let (true, Ok(request)) = (sg_offset == 0, request(dir, remote_addr, rkey)) {
+            if let Some(result) =
+                RawCtx::from_raw(ctx).try_single(Qp::from_raw(qp), port_num, request, range)
+            {
+                return count_or_errno(result);
+            }
+        }
+        init_in_full(
+            ctx,
+            qp,
+            port_num,
+            sg,
+            sg_cnt,
+            sg_offset,
+            remote_addr,
+            rkey,
+            dir,
+        )
+    }
+}
+
+/// Apart, and with the same signature, so that the short cut needs no stack frame for it.
+///
+/// # Safety
+///
+/// As for [`rs_rdma_rw_ctx_init`].
+#[inline(never)]
+unsafe extern "C" fn init_in_full(
+    ctx: *mut rdma_rw_ctx,
+    qp: *mut ib_qp,
+    port_num: u32,
+    sg: *mut scatterlist,
+    sg_cnt: u32,
+    sg_offset: u32,
+    remote_addr: u64,
+    rkey: u32,
+    dir: dma_data_direction,
+) -> c_int {
+    // SAFETY: The caller promises what each call needs.
     count_or_errno(unsafe {
         let (ctx, qp) = (RawCtx::from_raw(ctx), Qp::from_raw(qp));
         let refuse = |error| ctx.refuse(error);
@@ -60,6 +114,63 @@ unsafe extern "C" fn rs_rdma_rw_ctx_init(
 /// As for [`RawCtx::from_raw`], [`Qp::from_raw`], [`Bvecs::from_raw`] and [`RawCtx::init_bvec`].
 #[no_mangle]
 unsafe extern "C" fn rs_rdma_rw_ctx_init_bvec(
+    ctx: *mut rdma_rw_ctx,
+    qp: *mut ib_qp,
+    port_num: u32,
+    bvecs: *const bio_vec,
+    nr_bvec: u32,
+    iter: bvec_iter,
+    remote_addr: u64,
+    rkey: u32,
+    dir: dma_data_direction,
+) -> c_int {
+    // SAFETY: The caller promises what each call needs.
+    unsafe {
+        if nr_bvec != 1 {
+            return init_bvec_in_full(
+                ctx,
+                qp,
+                port_num,
+                bvecs,
+                nr_bvec,
+                iter,
+                remote_addr,
+                rkey,
+                dir,
+            );
+        }
+        let range = || Bvecs::from_raw(bvecs, nr_bvec, iter).ok()?.only_range();
+        if let (true, Ok(request)) = (
+            iter.bi_idx == 0 && iter.bi_offset == 0,
+            request(dir, remote_addr, rkey),
+        ) {
+            if let Some(result) =
+                RawCtx::from_raw(ctx).try_single(Qp::from_raw(qp), port_num, request, range)
+            {
+                return count_or_errno(result);
+            }
+        }
+        init_bvec_in_full(
+            ctx,
+            qp,
+            port_num,
+            bvecs,
+            nr_bvec,
+            iter,
+            remote_addr,
+            rkey,
+            dir,
+        )
+    }
+}
+
+/// Apart, and with the same signature, so that the short cut needs no stack frame for it.
+///
+/// # Safety
+///
+/// As for [`rs_rdma_rw_ctx_init_bvec`].
+#[inline(never)]
+unsafe extern "C" fn init_bvec_in_full(
     ctx: *mut rdma_rw_ctx,
     qp: *mut ib_qp,
     port_num: u32,

@@ -18,7 +18,13 @@ impl Block {
     #[inline(always)]
     pub(super) fn new(bytes: usize) -> Result<Self> {
         // SAFETY: Any size may be asked for.
-        let memory = unsafe { bindings::rs_shim_kmalloc(bytes) };
+        let memory = unsafe {
+            if bytes <= bindings::RS_SMALL_ALLOCATION as usize {
+                bindings::rs_shim_kmalloc_small()
+            } else {
+                bindings::rs_shim_kmalloc(bytes)
+            }
+        };
         NonNull::new(memory).map(Self).ok_or(ENOMEM)
     }
 

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     bindings::{ib_rdma_wr, ib_sge},
-    stats::Counter,
+    stats::Strategy,
 };
 use core::{mem::MaybeUninit, ptr, slice};
 use kernel::prelude::*;
@@ -34,24 +34,25 @@ impl SgeList {
     #[inline(always)]
     pub(super) fn collect<S: Source>(
         job: &Job<'_>,
-        mut runs: Merged<S>,
+        runs: &mut Merged<S>,
         max_len: u32,
         inline: usize,
         spare_bytes: impl FnOnce(usize) -> usize,
     ) -> Result<Self> {
         let lkey = job.qp.local_dma_lkey();
 
+        let store = move |slot: &mut MaybeUninit<ib_sge>, addr, length| {
+            slot.write(ib_sge { addr, length, lkey });
+        };
         // SAFETY: The job has the context to itself.
-        let slots = unsafe { &raw mut (*job.state).slots.sges }.cast::<ib_sge>();
-        let mut len = 0;
-        while let Some(run) = runs.next(max_len)? {
-            // SAFETY: The loop ends before `len` reaches `INLINE_SGES`.
-            unsafe { slots.add(len).write(sge(run, lkey)) };
-            len += 1;
-            if len == INLINE_SGES || len >= inline {
-                break;
-            }
-        }
+        let (slots, vacant) = unsafe {
+            let slots = (&raw mut (*job.state).slots.sges).cast::<ib_sge>();
+            (
+                slots,
+                slice::from_raw_parts_mut(slots.cast(), inline.min(INLINE_SGES)),
+            )
+        };
+        let mut len = runs.fill(vacant, max_len, store)?;
         if runs.peek().is_none() {
             // INVARIANT: `Merged` yields at least one run, and bounds their sum.
             return Ok(Self {
@@ -62,9 +63,12 @@ impl SgeList {
         }
 
         // No size wraps, since a source has at most `MAX_ENTRIES` ranges.
-        let capacity = len + runs.remaining();
-        let (sge_bytes, spare_bytes) = (capacity * size_of::<ib_sge>(), spare_bytes(capacity));
-        let block = Block::new(sge_bytes + spare_bytes)?;
+        let capacity = len.wrapping_add(runs.remaining());
+        let (sge_bytes, spare_bytes) = (
+            capacity.wrapping_mul(size_of::<ib_sge>()),
+            spare_bytes(capacity),
+        );
+        let block = Block::new(sge_bytes.wrapping_add(spare_bytes))?;
         let sges = block.as_ptr::<ib_sge>();
         // SAFETY: The block is ours, and holds `capacity` SGEs, of which `len` are in `slots`.
         let vacant = unsafe {
@@ -72,12 +76,12 @@ impl SgeList {
             if len > 1 {
                 sges.add(1).write(slots.add(1).read());
             }
-            slice::from_raw_parts_mut(sges.add(len).cast::<MaybeUninit<ib_sge>>(), capacity - len)
+            slice::from_raw_parts_mut(
+                sges.add(len).cast::<MaybeUninit<ib_sge>>(),
+                capacity.wrapping_sub(len),
+            )
         };
-        let store = move |slot: &mut MaybeUninit<ib_sge>, addr, length| {
-            slot.write(ib_sge { addr, length, lkey });
-        };
-        len += runs.fill(vacant, max_len, store)?;
+        len = len.wrapping_add(runs.fill(vacant, max_len, store)?);
         // INVARIANT: As above, and they start the block.
         Ok(Self {
             sges,
@@ -94,12 +98,14 @@ impl SgeList {
     #[inline(always)]
     pub(super) fn for_requests<S: Source>(
         job: &Job<'_>,
-        runs: Merged<S>,
+        runs: &mut Merged<S>,
         max_len: u32,
     ) -> Result<Self> {
         let max_sge = job.max_sge.get() as usize;
         // The first request is in the context.
-        let spare_bytes = |sges: usize| sges.saturating_sub(1) / max_sge * size_of::<ib_rdma_wr>();
+        let spare_bytes = |sges: usize| {
+            (sges.wrapping_sub(1) as u32 / job.max_sge) as usize * size_of::<ib_rdma_wr>()
+        };
         Self::collect(job, runs, max_len, max_sge, spare_bytes)
     }
 
@@ -121,7 +127,11 @@ pub(super) fn single(job: &Job<'_>, run: Segment) {
     // SAFETY: The job has the context to itself, and a QP with a job takes one SGE.
     unsafe {
         let sges = (&raw mut (*job.state).slots.sges).cast::<ib_sge>();
-        sges.write(sge(run, job.qp.local_dma_lkey()));
+        sges.write(ib_sge {
+            addr: run.address,
+            length: run.len.get(),
+            lkey: job.qp.local_dma_lkey(),
+        });
         // INVARIANT: Just written, to the context's slots.
         link(
             job,
@@ -131,15 +141,6 @@ pub(super) fn single(job: &Job<'_>, run: Segment) {
                 spare: Spare::NONE,
             },
         );
-    }
-}
-
-#[inline(always)]
-fn sge(run: Segment, lkey: u32) -> ib_sge {
-    ib_sge {
-        addr: run.address,
-        length: run.len.get(),
-        lkey,
     }
 }
 
@@ -168,11 +169,9 @@ pub(super) unsafe fn link(job: &Job<'_>, list: SgeList) -> u32 {
             (*state).nr_ops = 1;
         }
         if let [sge] = sges {
-            Counter::SingleContexts.add(1);
-            Counter::SingleBytes.add(sge.length);
+            Strategy::Single.count(sge.length);
         } else {
-            Counter::MultiContexts.add(1);
-            Counter::MultiBytes.add(bytes_of(sges));
+            Strategy::Multi.count(bytes_of(sges));
         }
         return 1;
     }
@@ -198,8 +197,7 @@ pub(super) unsafe fn link(job: &Job<'_>, list: SgeList) -> u32 {
         (*state).kind = Kind::Spilled;
         (*state).nr_ops = count;
     }
-    Counter::MultiContexts.add(1);
-    Counter::MultiBytes.add(done);
+    Strategy::Multi.count(done);
     count
 }
 

@@ -18,7 +18,7 @@ use crate::{
     stats::Counter,
     verbs::{dma::DmaDevice, page::AddressSpace, Direction, Port, Qp},
 };
-use core::{num::NonZeroU32, slice};
+use core::num::NonZeroU32;
 use kernel::{page::PAGE_SIZE, prelude::*};
 
 /// One call that initialises a context.
@@ -95,18 +95,33 @@ impl<'a> Job<'a> {
             return self.scatterlist_on_hardware(dma, list, offset);
         }
         let pages = list.in_space(AddressSpace::kernel_virtual());
-        let wrs = self.build_for_list(Merged::new(pages, offset, self.max_bytes())?, u32::MAX)?;
+        let wrs =
+            self.build_for_list(&mut Merged::new(pages, offset, self.max_bytes())?, u32::MAX)?;
         self.finish(wrs, Mapping::NONE)
     }
 
-    /// The commonest transfer, without the builders' loops. Returns whether it applies.
+    /// The commonest transfer, without the builders' loops. `None` if it is not that.
     #[inline(always)]
-    pub(super) fn try_single(&self, range: Segment) -> bool {
-        if self.requires_mr() || range.len.get() > self.max_bytes() {
-            return false;
+    pub(super) fn try_single(self, range: impl FnOnce() -> Option<Segment>) -> Option<Result<u32>> {
+        if self.port.device().dma().is_some() {
+            return None;
         }
-        direct::single(self, range);
-        self.finish(1, Mapping::NONE).is_ok()
+        let range =
+            range().filter(|range| plan::fits(self.request.remote_addr, range.len.get()))?;
+        if self.requires_mr() {
+            return Some(
+                Self { ..self }
+                    .single_with_mr(range)
+                    .and_then(|wrs| self.finish(wrs, Mapping::NONE)),
+            );
+        }
+        direct::single(&self, range);
+        Some(self.finish(1, Mapping::NONE))
+    }
+
+    #[inline(never)]
+    fn single_with_mr(&self, range: Segment) -> Result<u32> {
+        self.with_mrs(&mut range.into(), usize::MAX)
     }
 
     #[inline(never)]
@@ -126,7 +141,7 @@ impl<'a> Job<'a> {
         // SAFETY: The list passed its survey, and outlives the context by the type invariant.
         // `merged` is not used after `mapped` is gone.
         let (mapped, merged) = unsafe { Mapped::list(device, list, &survey, direction)? };
-        let runs = Merged::new(SgDma(merged), offset, self.max_bytes())?;
+        let runs = &mut Merged::new(SgDma(merged), offset, self.max_bytes())?;
         let wrs = self.build_for_list(runs, dma.max_segment())?;
         self.finish(wrs, mapped.keep())
     }
@@ -134,7 +149,7 @@ impl<'a> Job<'a> {
     /// A scatterlist may take an MR that it could do without. A bvec array never does: its
     /// consumers size their pools as if it did not.
     #[inline(always)]
-    fn build_for_list<S: Source>(&self, runs: Merged<S>, max_len: u32) -> Result<u32> {
+    fn build_for_list<S: Source>(&self, runs: &mut Merged<S>, max_len: u32) -> Result<u32> {
         if self.requires_mr() {
             return self.with_mrs(runs, usize::MAX);
         }
@@ -142,7 +157,7 @@ impl<'a> Job<'a> {
             self.policy()
                 .mr_pays_past(self.is_read(), runs.remaining(), self.max_sge.get())
         {
-            if let Some(wrs) = self.with_optional_mrs(runs.clone(), sges, max_len)? {
+            if let Some(wrs) = self.with_optional_mrs(&mut runs.clone(), sges, max_len)? {
                 return Ok(wrs);
             }
         }
@@ -152,7 +167,7 @@ impl<'a> Job<'a> {
     #[inline(never)]
     fn with_optional_mrs<S: Source>(
         &self,
-        runs: Merged<S>,
+        runs: &mut Merged<S>,
         sges: u32,
         max_len: u32,
     ) -> Result<Option<u32>> {
@@ -172,13 +187,13 @@ impl<'a> Job<'a> {
 
     #[inline(always)]
     pub(super) fn bvecs(&self, bvecs: Bvecs<'_>) -> Result<u32> {
-        if bvecs.bytes() > self.max_bytes() {
+        if !plan::fits(self.request.remote_addr, bvecs.bytes()) {
             return Err(EMSGSIZE);
         }
         if let Some(dma) = self.port.device().dma() {
             return self.bvecs_on_hardware(dma, bvecs);
         }
-        let runs = Merged::new(bvecs.in_space(AddressSpace::kernel_virtual()), 0, u32::MAX)?;
+        let runs = &mut Merged::new(bvecs.in_space(AddressSpace::kernel_virtual()), 0, u32::MAX)?;
         self.finish(self.build(runs)?, Mapping::NONE)
     }
 
@@ -186,7 +201,7 @@ impl<'a> Job<'a> {
     fn bvecs_on_hardware(&self, dma: &DmaDevice, bvecs: Bvecs<'_>) -> Result<u32> {
         let (device, direction, bytes) =
             (self.port.device(), self.request.direction, bvecs.bytes());
-        let runs = Merged::new(bvecs.in_space(AddressSpace::physical()), 0, u32::MAX)?;
+        let runs = &mut Merged::new(bvecs.in_space(AddressSpace::physical()), 0, u32::MAX)?;
 
         // SAFETY: By the type invariant, the slots are ours and the device may use the memory.
         // The builders leave an IOVA's slots alone, but for writing the same range to `sge`.
@@ -194,8 +209,13 @@ impl<'a> Job<'a> {
             let slots = (&raw mut (*self.state).slots.iova).cast::<IovaSlots>();
             if let Some(mapped) = Mapped::iova(device, dma, runs.clone(), bytes, slots, direction)?
             {
-                let run = (&raw const (*slots).sge).read();
-                let wrs = self.build(Merged::new(slice::from_ref(&run).iter(), 0, u32::MAX)?)?;
+                let run = Segment::new((*slots).sge.addr, (*slots).sge.length).ok_or(EINVAL)?;
+                let wrs = if self.requires_mr() {
+                    self.single_with_mr(run)?
+                } else {
+                    direct::single(self, run);
+                    1
+                };
                 return self.finish(wrs, mapped.keep());
             }
         }
@@ -229,7 +249,7 @@ impl<'a> Job<'a> {
             let mapped = Mapped::ranges(device, dma, ranges, direction)?;
             let leases = registered::load(
                 self,
-                Merged::new((*ranges).iter(), 0, u32::MAX)?,
+                &mut Merged::new((*ranges).iter(), 0, u32::MAX)?,
                 usize::MAX,
             )?;
             let room = Room::new(leases.len(), &spare)?;
@@ -241,7 +261,7 @@ impl<'a> Job<'a> {
     }
 
     #[inline(always)]
-    fn build<S: Source>(&self, runs: Merged<S>) -> Result<u32> {
+    fn build<S: Source>(&self, runs: &mut Merged<S>) -> Result<u32> {
         if self.requires_mr() {
             self.with_mrs(runs, usize::MAX)
         } else {
@@ -250,14 +270,14 @@ impl<'a> Job<'a> {
     }
 
     #[inline(always)]
-    fn directly<S: Source>(&self, runs: Merged<S>, max_len: u32) -> Result<u32> {
+    fn directly<S: Source>(&self, runs: &mut Merged<S>, max_len: u32) -> Result<u32> {
         let sges = SgeList::for_requests(self, runs, max_len)?;
         // SAFETY: The list was just made for this job.
         Ok(unsafe { direct::link(self, sges) })
     }
 
     #[inline(always)]
-    fn with_mrs<S: Source>(&self, runs: Merged<S>, max_mrs: usize) -> Result<u32> {
+    fn with_mrs<S: Source>(&self, runs: &mut Merged<S>, max_mrs: usize) -> Result<u32> {
         let leases = registered::load(self, runs, max_mrs)?;
         let room = Room::new(leases.len(), &Spare::NONE)?;
         // SAFETY: The room was just made for these leases, and the callers bound the runs.

@@ -77,3 +77,9 @@ pub(crate) fn mr_depth(max_mr_pages: u32) -> u32 {
 pub(crate) fn max_bytes_at(remote_addr: u64) -> u32 {
     (!remote_addr).min(MAX_BYTES.into()) as u32
 }
+
+/// Whether `bytes` are within [`max_bytes_at`], without working that out.
+#[inline]
+pub(crate) fn fits(remote_addr: u64, bytes: u32) -> bool {
+    bytes <= MAX_BYTES && remote_addr.checked_add(bytes.into()).is_some()
+}

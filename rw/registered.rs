@@ -13,10 +13,10 @@ use super::{
 use crate::{
     bindings::{self, ib_send_wr},
     mr_pool::{MrLeases, MrPool},
-    stats::Counter,
+    stats::Strategy,
     verbs::{Device, Direction, Mr, MrScratch, Qp, StagedRange},
 };
-use core::{mem::ManuallyDrop, num::NonZeroU32, ptr, slice};
+use core::{mem::ManuallyDrop, num::NonZeroU32, ptr::NonNull, slice};
 use kernel::prelude::*;
 
 static_assert!(super::plan::MAX_MR_DEPTH as usize == MrScratch::DEPTH);
@@ -48,7 +48,7 @@ pub(super) struct Registered {
 #[inline(always)]
 pub(super) fn load<'a, S: Source>(
     job: &Job<'a>,
-    mut runs: Merged<S>,
+    runs: &mut Merged<S>,
     max_mrs: usize,
 ) -> Result<MrLeases<'a>> {
     let depth = NonZeroU32::new(job.mr_depth()).ok_or(EOPNOTSUPP)?;
@@ -66,7 +66,7 @@ pub(super) fn load<'a, S: Source>(
             let window =
                 runs.window_by_entries(staged.entries(depth.get() as usize), StagedRange::set)?;
             if map(mr, &mut staged, window).is_err() {
-                (runs, by_pages) = (before, true);
+                (*runs, by_pages) = (before, true);
             }
         }
         if by_pages {
@@ -123,7 +123,8 @@ pub(super) struct Room {
 impl Room {
     #[inline(always)]
     pub(super) fn new(steps: usize, spare: &Spare) -> Result<Self> {
-        let bytes = steps.saturating_mul(size_of::<Step>());
+        // There are far fewer steps than would wrap: one for each leased MR.
+        let bytes = steps.wrapping_mul(size_of::<Step>());
         let block = (bytes > spare.bytes)
             .then(|| Block::new(bytes))
             .transpose()?;
@@ -196,11 +197,9 @@ pub(super) unsafe fn link(
         (*job.state).nr_ops = count;
     }
     if protection.is_some() {
-        Counter::SignatureContexts.add(1);
-        Counter::SignatureBytes.add(done);
+        Strategy::Signature.count(done);
     } else {
-        Counter::MrContexts.add(1);
-        Counter::MrBytes.add(done);
+        Strategy::Mr.count(done);
     }
     wrs
 }
@@ -221,18 +220,24 @@ impl Registered {
         unsafe { slice::from_raw_parts_mut(self.steps, self.leased as usize) }
     }
 
-    /// Readies the MRs for a post, and returns the first and the last request. `None` once the
-    /// MRs are released.
-    #[inline]
-    pub(super) fn arm(&mut self, posting: Posting) -> Option<(*mut ib_send_wr, *mut ib_send_wr)> {
+    /// Readies the MRs for a post, ends the chain, and returns its first request. `None` once
+    /// the MRs are released.
+    #[inline(never)]
+    pub(super) fn arm(
+        &mut self,
+        posting: Posting,
+        cqe: *mut bindings::ib_cqe,
+        next: *mut ib_send_wr,
+    ) -> Option<NonNull<ib_send_wr>> {
         let forced = self.forced;
         let (last, others) = self.steps().split_last_mut()?;
+        super::work_request::end_chain(last.transfer(), cqe, next);
         let mut first = last.arm(posting, forced);
         for step in others.iter_mut().rev() {
             step.transfer().next = first;
             first = step.arm(posting, forced);
         }
-        Some((first, ptr::from_mut(last.transfer())))
+        NonNull::new(first)
     }
 
     /// After a [`Posting::Certain`] that stopped at `rejected`, takes back what did not happen.

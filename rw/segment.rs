@@ -10,9 +10,6 @@ use kernel::{page::PAGE_SIZE, prelude::*};
 
 const PAGE: u64 = PAGE_SIZE as u64;
 
-/// Fewer entries than this do not repay the call to [`Merged::drain`].
-const WORTH_DRAINING: usize = 4;
-
 /// A range of addresses that is not empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Segment {
@@ -29,11 +26,6 @@ impl Segment {
     #[inline(always)]
     fn end(self) -> u64 {
         self.address.wrapping_add(self.len.get().into())
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_whole_page(self) -> bool {
-        self.address % PAGE == 0 && u64::from(self.len.get()) == PAGE
     }
 
     /// What is left after the first `bytes`.
@@ -58,12 +50,15 @@ pub(crate) trait Source: Clone {
     /// At most how many ranges are left.
     fn remaining(&self) -> usize;
 
-    /// The next range, if its entry is plain: not empty, not a link, ordinary memory, and with
-    /// `WHOLE_PAGE` exactly one page. It stays in the source until [`Self::skip_plain`].
-    fn peek_plain<const WHOLE_PAGE: bool>(&self) -> Option<Segment>;
-
-    /// Consumes the range that [`Self::peek_plain`] returned.
-    fn skip_plain(&mut self, plain: Segment);
+    /// Offers entries to `accept` as an address and a length, for as long as it takes them and
+    /// they are plain: whole, not empty, and ordinary memory. With `PAGES` each must also be
+    /// exactly one page. Returns how many bytes it took, which is at most `max_bytes`.
+    fn take_plain<const PAGES: bool>(
+        &mut self,
+        max_entries: usize,
+        max_bytes: u32,
+        accept: impl FnMut(u64, u32) -> bool,
+    ) -> u32;
 }
 
 /// A source, from an offset on, with adjacent ranges joined and the total length bounded.
@@ -75,18 +70,63 @@ pub(crate) struct Merged<S> {
     budget: u32,
 }
 
+/// The source of a stream that is one range.
+#[derive(Clone)]
+pub(crate) struct NothingMore;
+
+impl Source for NothingMore {
+    fn next(&mut self) -> Result<Option<Segment>> {
+        Ok(None)
+    }
+
+    fn remaining(&self) -> usize {
+        0
+    }
+
+    fn take_plain<const PAGES: bool>(
+        &mut self,
+        _: usize,
+        _: u32,
+        _: impl FnMut(u64, u32) -> bool,
+    ) -> u32 {
+        0
+    }
+}
+
+impl From<Segment> for Merged<NothingMore> {
+    #[inline(always)]
+    fn from(range: Segment) -> Self {
+        Self {
+            source: NothingMore,
+            ahead: Some(range),
+            budget: 0,
+        }
+    }
+}
+
 impl<S: Source> Merged<S> {
     /// Fails with `EINVAL` if nothing follows `offset`. More than `max_bytes` after it is
     /// `EMSGSIZE`, here or from [`Self::next`].
     #[inline(always)]
-    pub(crate) fn new(mut source: S, mut offset: u32, max_bytes: u32) -> Result<Self> {
-        let first = loop {
-            let segment = source.next()?.ok_or(EINVAL)?;
-            match segment.after(offset) {
-                Some(rest) => break rest,
-                None => offset = offset.wrapping_sub(segment.len.get()),
+    pub(crate) fn new(mut source: S, offset: u32, max_bytes: u32) -> Result<Self> {
+        let mut first = None;
+        if offset == 0 {
+            source.take_plain::<false>(1, u32::MAX, |address, len| {
+                first = Segment::new(address, len);
+                true
+            });
+        }
+        match first {
+            Some(first) => Self::starting_with(first, source, max_bytes),
+            None => {
+                let (first, source) = Self::seek(source, offset)?;
+                Self::starting_with(first, source, max_bytes)
             }
-        };
+        }
+    }
+
+    #[inline(always)]
+    fn starting_with(first: Segment, source: S, max_bytes: u32) -> Result<Self> {
         Ok(Self {
             source,
             ahead: Some(first),
@@ -94,8 +134,19 @@ impl<S: Source> Merged<S> {
         })
     }
 
+    #[inline(never)]
+    fn seek(mut source: S, mut offset: u32) -> Result<(Segment, S)> {
+        loop {
+            let segment = source.next()?.ok_or(EINVAL)?;
+            match segment.after(offset) {
+                Some(rest) => return Ok((rest, source)),
+                None => offset = offset.wrapping_sub(segment.len.get()),
+            }
+        }
+    }
+
     /// The next run. Ranges are joined up to `max_len` bytes, but never cut.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn next(&mut self, max_len: u32) -> Result<Option<Segment>> {
         let Some(mut run) = self.ahead else {
             return Ok(None);
@@ -117,11 +168,11 @@ impl<S: Source> Merged<S> {
     }
 
     /// Stores runs in `slots` for as long as the entries are plain, and returns how many. It
-    /// stops short of whatever [`Self::next`] has to look into, and always leaves it a run.
+    /// stops short of whatever [`Self::next`] has to look into.
     ///
-    /// Most of a long list's cost is here, so the loop is kept apart and free of calls.
-    #[inline(never)]
-    fn drain<T, const WHOLE_PAGES: bool>(
+    /// Most of a transfer's cost is here, so the loop is kept free of calls.
+    #[inline(always)]
+    fn drain<T, const PAGES: bool>(
         &mut self,
         slots: &mut [T],
         max_len: u32,
@@ -131,24 +182,33 @@ impl<S: Source> Merged<S> {
         let (mut start, mut end) = (first.address, first.end());
         // With no more than this, no run can get too long.
         let allowance = self.budget.min(max_len.saturating_sub(first.len.get()));
-        let (mut source, mut left) = (self.source.clone(), allowance);
         let mut vacant = slots.iter_mut();
-        while let Some(next) = source.peek_plain::<WHOLE_PAGES>() {
-            let Some(rest) = left.checked_sub(next.len.get()) else {
-                break;
-            };
-            if next.address != end {
-                let Some(slot) = vacant.next() else { break };
-                store(slot, start, end.wrapping_sub(start) as u32);
-                start = next.address;
+        let taken = self
+            .source
+            .take_plain::<PAGES>(usize::MAX, allowance, |address, len| {
+                if address != end {
+                    let Some(slot) = vacant.next() else {
+                        return false;
+                    };
+                    store(slot, start, end.wrapping_sub(start) as u32);
+                    start = address;
+                }
+                end = address.wrapping_add(len.into());
+                true
+            });
+        self.budget = self.budget.wrapping_sub(taken);
+        let len = end.wrapping_sub(start) as u32;
+        self.ahead = match (self.source.remaining() == 0)
+            .then(|| vacant.next())
+            .flatten()
+        {
+            Some(slot) => {
+                store(slot, start, len);
+                None
             }
-            (end, left) = (next.end(), rest);
-            source.skip_plain(next);
-        }
+            None => Segment::new(start, len),
+        };
         let unused = vacant.len();
-        self.source = source;
-        self.ahead = Segment::new(start, end.wrapping_sub(start) as u32);
-        self.budget = self.budget.wrapping_sub(allowance.wrapping_sub(left));
         slots.len().wrapping_sub(unused)
     }
 
@@ -160,12 +220,23 @@ impl<S: Source> Merged<S> {
         max_len: u32,
         store: impl Fn(&mut T, u64, u32) + Copy,
     ) -> Result<usize> {
-        let mut filled = 0;
+        let filled = self.drain::<T, true>(slots, max_len, store);
+        if self.ahead.is_none() || filled == slots.len() {
+            return Ok(filled);
+        }
+        self.fill_from(filled, slots, max_len, store)
+    }
+
+    #[inline(never)]
+    fn fill_from<T>(
+        &mut self,
+        mut filled: usize,
+        slots: &mut [T],
+        max_len: u32,
+        store: impl Fn(&mut T, u64, u32) + Copy,
+    ) -> Result<usize> {
         while let Some(vacant @ [_, ..]) = slots.get_mut(filled..) {
-            let mut drained = 0;
-            if self.source.remaining() >= WORTH_DRAINING {
-                drained = self.drain::<T, false>(vacant, max_len, store);
-            }
+            let drained = self.drain::<T, false>(vacant, max_len, store);
             filled = filled.wrapping_add(drained);
             let Some(slot) = vacant.get_mut(drained) else {
                 break;
@@ -232,17 +303,26 @@ impl<S: Source> Merged<S> {
         store: impl Fn(&mut T, u64, u32) + Copy,
     ) -> Result<Window> {
         let (before, mut entries) = (self.untaken(), 0usize);
-        while let Some([vacant @ .., _]) = slots.get_mut(entries..) {
-            // Whole pages leave no gap after a run that ends on a boundary.
-            if self.source.remaining() >= WORTH_DRAINING
-                && self.ahead.is_some_and(|run| run.end() % PAGE == 0)
-            {
-                entries = entries.wrapping_add(self.drain::<T, true>(vacant, u32::MAX, store));
+        while let (Some(mut run), Some(vacant @ [_, ..])) = (self.ahead, slots.get_mut(entries..)) {
+            let mut stored = 0;
+            if self.source.remaining() == 0 {
+                self.ahead = None;
+            } else {
+                // Whole pages leave no gap after a run that ends on a boundary.
+                if run.end() % PAGE == 0 {
+                    stored = self.drain::<T, true>(vacant, u32::MAX, store);
+                    entries = entries.wrapping_add(stored);
+                }
+                if self.ahead.is_none() || stored == vacant.len() {
+                    break;
+                }
+                run = self.next(u32::MAX)?.ok_or(EINVAL)?;
             }
-            let (Some(slot), Some(run)) = (slots.get_mut(entries), self.next(u32::MAX)?) else {
-                break;
-            };
-            store(slot, run.address, run.len.get());
+            store(
+                vacant.get_mut(stored).ok_or(EINVAL)?,
+                run.address,
+                run.len.get(),
+            );
             entries = entries.wrapping_add(1);
             if self.ahead.is_none_or(|next| run.leaves_gap_before(next)) {
                 break;

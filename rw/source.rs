@@ -44,26 +44,67 @@ unsafe fn locate(
     Ok(Segment::new(base.wrapping_add(offset), len))
 }
 
+/// The address and length of an entry, if it is plain.
+///
 /// # Safety
 ///
 /// Unless `len` is zero, `page` must be a valid page.
 #[inline(always)]
-unsafe fn locate_plain<const WHOLE_PAGE: bool>(
+unsafe fn locate_plain<const PAGES: bool>(
     space: AddressSpace,
     page: *mut bindings::page,
     offset: u32,
     len: u32,
-) -> Option<Segment> {
+) -> Option<(u64, u32)> {
     // One comparison, where the two fields are neighbours.
-    let is_whole_page = u64::from(offset) | u64::from(len) << 32 == (PAGE_SIZE as u64) << 32;
-    let (offset, len) = match (WHOLE_PAGE, is_whole_page) {
+    let is_page = (u64::from(offset) | (u64::from(len) << 32)) == (PAGE_SIZE as u64) << 32;
+    let (offset, len) = match (PAGES, is_page) {
         (true, true) => (0, PAGE_SIZE as u32),
         (false, _) if len != 0 => (offset, len),
         _ => return None,
     };
     // SAFETY: The caller vouches for the page.
     let base = unsafe { space.address_of_ordinary(page) }?;
-    Segment::new(base.wrapping_add(offset.into()), len)
+    Some((base.wrapping_add(offset.into()), len))
+}
+
+/// A range that is already mapped, if it is plain.
+#[inline(always)]
+fn mapped_plain<const PAGES: bool>(address: u64, len: u32) -> Option<(u64, u32)> {
+    let is_page = address % PAGE_SIZE as u64 == 0 && len as usize == PAGE_SIZE;
+    (if PAGES { is_page } else { len != 0 }).then_some((address, len))
+}
+
+/// The loop of [`Source::take_plain`]. It asks for each entry's range in turn, never past one
+/// that has none, and returns how many entries and bytes were taken.
+#[inline(always)]
+fn take_plain<const PAGES: bool>(
+    mut max_entries: usize,
+    max_bytes: u32,
+    range_at: impl Fn(usize) -> Option<(u64, u32)>,
+    mut accept: impl FnMut(u64, u32) -> bool,
+) -> (usize, u32) {
+    if PAGES {
+        max_entries = max_entries.min(max_bytes as usize / PAGE_SIZE);
+    }
+    let (mut entries, mut left) = (0, max_bytes);
+    while entries < max_entries {
+        match range_at(entries) {
+            Some((address, len)) if (PAGES || len <= left) && accept(address, len) => {
+                left = left.wrapping_sub(len);
+            }
+            _ => break,
+        }
+        entries += 1;
+    }
+    (
+        entries,
+        if PAGES {
+            entries.wrapping_mul(PAGE_SIZE) as u32
+        } else {
+            max_bytes.wrapping_sub(left)
+        },
+    )
 }
 
 /// The first entries of a scatterlist, which may be chained.
@@ -148,28 +189,46 @@ impl<'a> SgList<'a> {
         Ok(Some(entry))
     }
 
-    /// The first entry, unless it is a link or has an end mark.
+    /// [`Source::take_plain`], for entries whose range `range_of` finds from them and their page.
     #[inline(always)]
-    fn peek_plain(&self) -> Option<&'a scatterlist> {
-        // SAFETY: By the type invariant.
-        let entry = (self.entries != 0).then(|| unsafe { &*self.head })?;
-        (entry.page_link & SG_FLAGS == 0).then_some(entry)
+    fn take_plain<const PAGES: bool>(
+        &mut self,
+        max_entries: usize,
+        max_bytes: u32,
+        range_of: impl Fn(&scatterlist, *mut bindings::page) -> Option<(u64, u32)>,
+        accept: impl FnMut(u64, u32) -> bool,
+    ) -> u32 {
+        let (head, count) = (self.head, self.entries);
+        let range_at = |index: usize| {
+            // SAFETY: The index is below the count, and no entry before it is a link or has an
+            // end mark, or the loop would have ended.
+            let entry = unsafe { &*head.add(index) };
+            let mut link = entry.page_link;
+            if link & SG_FLAGS != 0 {
+                rarely();
+                if link & SG_FLAGS != bindings::SG_END as usize || index.wrapping_add(1) != count {
+                    return None;
+                }
+                link &= !SG_FLAGS;
+            }
+            range_of(entry, link as *mut bindings::page)
+        };
+        let (entries, bytes) =
+            take_plain::<PAGES>(max_entries.min(count), max_bytes, range_at, accept);
+        // INVARIANT: If entries are left, none that was taken has an end mark.
+        (self.head, self.entries) = (head.wrapping_add(entries), count.wrapping_sub(entries));
+        bytes
     }
 
+    /// The one range, for a software device, of a list of one plain entry.
     #[inline(always)]
-    fn skip_plain(&mut self) {
-        // INVARIANT: `peek_plain` found an entry with no end mark.
-        (self.head, self.entries) = (self.head.wrapping_add(1), self.entries.wrapping_sub(1));
-    }
-
-    /// The one range from `offset` on, for a software device, if that is all that there is to it.
-    #[inline(always)]
-    pub(super) fn only_range(mut self, offset: u32) -> Option<Segment> {
-        let entry = (self.entries == 1).then(|| self.pop())?.ok()??;
+    pub(crate) fn only_range(self) -> Option<Segment> {
+        let entry = (self.entries == 1).then(|| self.first(1).pop())?.ok()??;
         let space = AddressSpace::kernel_virtual();
         // SAFETY: By the type invariant.
-        unsafe { locate_plain::<false>(space, page_of(entry), entry.offset, entry.length) }?
-            .after(offset)
+        let (address, len) =
+            unsafe { locate_plain::<false>(space, page_of(entry), entry.offset, entry.length) }?;
+        Segment::new(address, len)
     }
 
     /// Walks the list, which the DMA API would follow past its end.
@@ -228,16 +287,19 @@ impl Source for SgPages<'_> {
     }
 
     #[inline(always)]
-    fn peek_plain<const WHOLE_PAGE: bool>(&self) -> Option<Segment> {
-        let entry = self.list.peek_plain()?;
-        let page = entry.page_link as *mut bindings::page;
-        // SAFETY: By the invariant of `SgList`. A plain entry's link has no flags.
-        unsafe { locate_plain::<WHOLE_PAGE>(self.space, page, entry.offset, entry.length) }
-    }
-
-    #[inline(always)]
-    fn skip_plain(&mut self, _: Segment) {
-        self.list.skip_plain();
+    fn take_plain<const PAGES: bool>(
+        &mut self,
+        max_entries: usize,
+        max_bytes: u32,
+        accept: impl FnMut(u64, u32) -> bool,
+    ) -> u32 {
+        let space = self.space;
+        let range_of = |entry: &scatterlist, page| {
+            // SAFETY: By the invariant of `SgList`.
+            unsafe { locate_plain::<PAGES>(space, page, entry.offset, entry.length) }
+        };
+        self.list
+            .take_plain::<PAGES>(max_entries, max_bytes, range_of, accept)
     }
 }
 
@@ -249,7 +311,7 @@ impl Source for SgDma<'_> {
     #[inline(always)]
     fn next(&mut self) -> Result<Option<Segment>> {
         while let Some(entry) = self.0.pop()? {
-            if let Some(range) = dma_range(entry) {
+            if let Some(range) = Segment::new(entry.dma_address, dma_len(entry)) {
                 return Ok(Some(range));
             }
         }
@@ -262,33 +324,37 @@ impl Source for SgDma<'_> {
     }
 
     #[inline(always)]
-    fn peek_plain<const WHOLE_PAGE: bool>(&self) -> Option<Segment> {
-        dma_range(self.0.peek_plain()?).filter(|range| !WHOLE_PAGE || range.is_whole_page())
-    }
-
-    #[inline(always)]
-    fn skip_plain(&mut self, _: Segment) {
-        self.0.skip_plain();
+    fn take_plain<const PAGES: bool>(
+        &mut self,
+        max_entries: usize,
+        max_bytes: u32,
+        accept: impl FnMut(u64, u32) -> bool,
+    ) -> u32 {
+        let range_of =
+            |entry: &scatterlist, _| mapped_plain::<PAGES>(entry.dma_address, dma_len(entry));
+        self.0
+            .take_plain::<PAGES>(max_entries, max_bytes, range_of, accept)
     }
 }
 
 #[inline(always)]
-fn dma_range(entry: &scatterlist) -> Option<Segment> {
+fn dma_len(entry: &scatterlist) -> u32 {
     #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]
     let len = entry.dma_length;
     #[cfg(not(CONFIG_NEED_SG_DMA_LENGTH))]
     let len = entry.length;
-    Segment::new(entry.dma_address, len)
+    len
 }
 
 /// The part of a bvec array that an iterator covers.
 ///
 /// # Invariants
 ///
-/// The pages of `entries` are valid for `'a`.
+/// The pages of those `entries` that are not empty are valid for `'a`, and `offset` is within
+/// the first.
 #[derive(Clone)]
 pub struct Bvecs<'a> {
-    entries: slice::Iter<'a, bio_vec>,
+    entries: &'a [bio_vec],
     /// Where the bytes start in the first entry.
     offset: u32,
     bytes: u32,
@@ -313,7 +379,7 @@ impl<'a> Bvecs<'a> {
         match array.get(iter.bi_idx as usize..) {
             // INVARIANT: The caller vouches for the pages.
             Some(rest @ [first, ..]) if iter.bi_offset <= first.bv_len => Ok(Self {
-                entries: rest.iter(),
+                entries: rest,
                 offset: iter.bi_offset,
                 bytes: iter.bi_size,
             }),
@@ -326,18 +392,18 @@ impl<'a> Bvecs<'a> {
         self.bytes
     }
 
-    /// The one range, for a software device, if the first entry has all the bytes.
+    /// The one range, for a software device, if the bytes are the start of the first entry.
     #[inline(always)]
-    pub(super) fn only_range(&self) -> Option<Segment> {
-        let first = self.entries.as_slice().first()?;
-        let end = self
-            .offset
-            .checked_add(self.bytes)
-            .filter(|&end| end <= first.bv_len)?;
+    pub(crate) fn only_range(&self) -> Option<Segment> {
+        let first = self
+            .entries
+            .first()
+            .filter(|first| self.offset == 0 && self.bytes <= first.bv_len)?;
         let space = AddressSpace::kernel_virtual();
         // SAFETY: By the type invariant.
-        unsafe { locate_plain::<false>(space, first.bv_page, first.bv_offset, end) }?
-            .after(self.offset)
+        let (address, len) =
+            unsafe { locate_plain::<false>(space, first.bv_page, first.bv_offset, self.bytes) }?;
+        Segment::new(address, len)
     }
 
     #[inline(always)]
@@ -357,7 +423,8 @@ impl Source for BvecPages<'_> {
     fn next(&mut self) -> Result<Option<Segment>> {
         let bvecs = &mut self.bvecs;
         while bvecs.bytes != 0 {
-            let entry = bvecs.entries.next().ok_or(EINVAL)?;
+            let (entry, rest) = bvecs.entries.split_first().ok_or(EINVAL)?;
+            bvecs.entries = rest;
             // `from_raw` checked the offset against this entry; for later ones it is zero.
             let skipped = core::mem::take(&mut bvecs.offset);
             let len = entry.bv_len.wrapping_sub(skipped).min(bvecs.bytes);
@@ -374,27 +441,40 @@ impl Source for BvecPages<'_> {
 
     #[inline(always)]
     fn remaining(&self) -> usize {
-        self.bvecs.entries.len()
-    }
-
-    /// Only [`Self::next`] takes the first entry, so the offset is zero by now.
-    #[inline(always)]
-    fn peek_plain<const WHOLE_PAGE: bool>(&self) -> Option<Segment> {
-        let entry = self.bvecs.entries.as_slice().first()?;
-        // The iterator may end before the array does, and the rest need not be valid.
-        if entry.bv_len > self.bvecs.bytes {
-            return None;
-        }
-        // SAFETY: By the invariant of `Bvecs`.
-        unsafe {
-            locate_plain::<WHOLE_PAGE>(self.space, entry.bv_page, entry.bv_offset, entry.bv_len)
+        // Once the array is used up, `next` still has to find out whether it was too short.
+        if self.bvecs.bytes == 0 {
+            0
+        } else {
+            self.bvecs.entries.len().max(1)
         }
     }
 
     #[inline(always)]
-    fn skip_plain(&mut self, plain: Segment) {
-        self.bvecs.entries.next();
-        self.bvecs.bytes = self.bvecs.bytes.wrapping_sub(plain.len.get());
+    fn take_plain<const PAGES: bool>(
+        &mut self,
+        max_entries: usize,
+        max_bytes: u32,
+        accept: impl FnMut(u64, u32) -> bool,
+    ) -> u32 {
+        let (bvecs, space) = (&mut self.bvecs, self.space);
+        if bvecs.offset != 0 {
+            return 0;
+        }
+        let (array, wanted) = (bvecs.entries, bvecs.bytes);
+        let range_at = |index| {
+            let entry: &bio_vec = array.get(index)?;
+            // SAFETY: By the invariant of `Bvecs`.
+            unsafe { locate_plain::<PAGES>(space, entry.bv_page, entry.bv_offset, entry.bv_len) }
+        };
+        let (entries, bytes) = take_plain::<PAGES>(
+            max_entries.min(array.len()),
+            max_bytes.min(wanted),
+            range_at,
+            accept,
+        );
+        bvecs.entries = array.get(entries..).unwrap_or_default();
+        bvecs.bytes = wanted.wrapping_sub(bytes);
+        bytes
     }
 }
 
@@ -411,13 +491,21 @@ impl Source for slice::Iter<'_, ib_sge> {
     }
 
     #[inline(always)]
-    fn peek_plain<const WHOLE_PAGE: bool>(&self) -> Option<Segment> {
-        let sge = self.as_slice().first()?;
-        Segment::new(sge.addr, sge.length).filter(|range| !WHOLE_PAGE || range.is_whole_page())
-    }
-
-    #[inline(always)]
-    fn skip_plain(&mut self, _: Segment) {
-        Iterator::next(self);
+    fn take_plain<const PAGES: bool>(
+        &mut self,
+        max_entries: usize,
+        max_bytes: u32,
+        accept: impl FnMut(u64, u32) -> bool,
+    ) -> u32 {
+        let array = self.as_slice();
+        let range_at = |index| {
+            array
+                .get(index)
+                .and_then(|sge: &ib_sge| mapped_plain::<PAGES>(sge.addr, sge.length))
+        };
+        let (entries, bytes) =
+            take_plain::<PAGES>(max_entries.min(array.len()), max_bytes, range_at, accept);
+        *self = array.get(entries..).unwrap_or_default().iter();
+        bytes
     }
 }

@@ -55,12 +55,7 @@ impl Device {
         // SAFETY: Constant, by the type invariant.
         let count = unsafe { (*raw).phys_port_cnt };
         // A switch has only port 0, and other devices have every port but that.
-        let exists = if self.is_switch() {
-            number == 0
-        } else {
-            number.wrapping_sub(1) < count
-        };
-        if !exists {
+        if (self.is_switch() || number.wrapping_sub(1) >= count) && !self.is_switch_port(number) {
             return Err(EINVAL);
         }
         // SAFETY: `port_data` has a constant entry at the number of each port.
@@ -73,6 +68,12 @@ impl Device {
             device: self,
             iwarp: capabilities & bindings::RDMA_CORE_CAP_PROT_IWARP != 0,
         })
+    }
+
+    #[cold]
+    #[inline]
+    fn is_switch_port(&self, number: u32) -> bool {
+        self.is_switch() && number == 0
     }
 
     #[inline]

@@ -35,6 +35,12 @@ void *rs_shim_kmalloc(size_t size)
 	return kmalloc(size, GFP_KERNEL | __GFP_NOWARN);
 }
 
+/* With a constant size, the compiler picks the cache. */
+void *rs_shim_kmalloc_small(void)
+{
+	return kmalloc(RS_SMALL_ALLOCATION, GFP_KERNEL);
+}
+
 struct page *rs_shim_zero_page(void)
 {
 	return ZERO_PAGE(0);

@@ -9,6 +9,9 @@
 /* The most pages in one of the MRs that ib_core creates for a QP. */
 #define RS_MAX_MR_DEPTH 256
 
+/* Room for the requests of one MR. */
+#define RS_SMALL_ALLOCATION 192
+
 #if defined(__BINDGEN__) && defined(CONFIG_ZONE_DEVICE)
 static const unsigned long RS_ZONE_DEVICE = ZONE_DEVICE;
 static const unsigned long RS_ZONES_PGSHIFT = ZONES_PGSHIFT;
@@ -19,6 +22,7 @@ void rs_shim_spin_unlock_irqrestore(spinlock_t *lock, unsigned long flags);
 void rs_shim_list_del(struct list_head *entry);
 void rs_shim_list_add_tail(struct list_head *entry, struct list_head *head);
 void *rs_shim_kmalloc(size_t size);
+void *rs_shim_kmalloc_small(void);
 
 struct page *rs_shim_zero_page(void);
 u64 rs_shim_page_to_virt(struct page *page);
