@@ -7,6 +7,7 @@ _REPORT = re.compile(
     r"WARNING:|\bBUG:|kernel BUG|Oops|general protection fault|Kernel panic|UBSAN:"
     r"|rust_kernel: panicked|INFO: task .* blocked|rcu: INFO:|INFO: trying to register"
     r"|kmemleak: .*new suspected|kmemleak: Kernel memory leak detector disabled"
+    r"|DMA-API: .*disabl"
 )
 _LINES_SHOWN = 70
 

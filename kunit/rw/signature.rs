@@ -1,0 +1,282 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Signature contexts, on the strict device's T10-DIF offload.
+
+use crate::{bed::*, context::*, failures::failing_allocation};
+use core::ptr;
+use kernel::{dma::DataDirection, error::to_result, prelude::*, types::Opaque};
+use rdma_fixture::{
+    ensure, ensure_eq, piece, zeroed, Api, Mapped, Memory, Options, Provider, ScatterList, PORT,
+};
+use rdma_rw_rs::bindings::{self, ib_sig_attrs, ib_sig_domain, rdma_rw_ctx};
+use rdma_strict::{Dma, Fault, Profile};
+
+const BLOCK: usize = 512;
+const TUPLE: usize = 8;
+const BLOCKS: usize = 2 * PAGE / BLOCK;
+const FIRST_REFERENCE: u32 = 1000;
+
+fn domain(protected: bool) -> ib_sig_domain {
+    let mut domain = zeroed::<ib_sig_domain>();
+    if protected {
+        domain.sig_type = bindings::IB_SIG_TYPE_T10_DIF;
+        // SAFETY: The union's only member, and zeroed.
+        let dif = unsafe { domain.sig.dif.as_mut() };
+        (dif.bg_type, dif.pi_interval) = (bindings::IB_T10DIF_CRC, BLOCK as u16);
+        (dif.ref_tag, dif.ref_remap) = (FIRST_REFERENCE, true);
+    }
+    domain
+}
+
+/// Bit by bit, so that the test shares no code with the device.
+fn tuple(index: usize, block: &[u8]) -> [u8; TUPLE] {
+    let shift = |crc: u16, _| (crc << 1) ^ if crc >> 15 == 1 { 0x8bb7 } else { 0 };
+    let guard = block.iter().fold(0, |crc, &byte| {
+        (0..8).fold(crc ^ (u16::from(byte) << 8), shift)
+    });
+    ((u64::from(guard) << 48) | (u64::from(FIRST_REFERENCE) + index as u64)).to_be_bytes()
+}
+
+/// Two pages of data with their tuples, as memory and as the wire hold them.
+struct Disk<'a> {
+    bed: &'a Bed,
+    /// Whether the tuples cross the wire, or the device adds and strips them.
+    wire_protected: bool,
+    context: Pin<KBox<Opaque<rdma_rw_ctx>>>,
+    lists: [ScatterList; 2],
+    data: Memory,
+    tuples: Memory,
+    remote: Mapped<'a>,
+    /// What the three hold when all is well.
+    expected: [KVVec<u8>; 3],
+}
+
+impl<'a> Disk<'a> {
+    /// Only the source of a transfer in `direction` has the bytes.
+    fn new(bed: &'a Bed, wire_protected: bool, direction: DataDirection) -> Result<Self> {
+        let (data, tuples) = (Memory::scattered(2)?, Memory::scattered(1)?);
+        let source = Memory::scattered(2)?;
+        source.fill(7);
+        let (bytes, mut all_tuples, mut wire) = (source.to_vec()?, KVVec::new(), KVVec::new());
+        for (index, block) in bytes.chunks(BLOCK).enumerate() {
+            let tuple = tuple(index, block);
+            wire.extend_from_slice(block, GFP_KERNEL)?;
+            wire.extend_from_slice(if wire_protected { &tuple } else { &[] }, GFP_KERNEL)?;
+            all_tuples.extend_from_slice(&tuple, GFP_KERNEL)?;
+        }
+        let remote = bed.pair.remote(wire.len())?;
+        if direction == READ {
+            remote.write(0, &wire)?;
+        } else {
+            data.write(0, &bytes)?;
+            tuples.write(0, &all_tuples)?;
+        }
+        Ok(Self {
+            bed,
+            wire_protected,
+            context: KBox::pin(Opaque::zeroed(), GFP_KERNEL)?,
+            lists: [
+                data.scatterlist(&pages::<2>())?,
+                tuples.scatterlist(&[piece(0, 0, BLOCKS * TUPLE)])?,
+            ],
+            data,
+            tuples,
+            remote,
+            expected: [bytes, all_tuples, wire],
+        })
+    }
+
+    fn init(&mut self, direction: DataDirection) -> Result<u32> {
+        let mut attributes = ib_sig_attrs {
+            check_mask: 0xff,
+            mem: domain(true),
+            wire: domain(self.wire_protected),
+            meta_length: 0,
+        };
+        let [data, tuples] = &mut self.lists;
+        let (ctx, qp, remote) = (self.context.get(), self.bed.pair.local.qp(), &self.remote);
+        // SAFETY: The storage, the lists and their pages live until the context is destroyed.
+        let wrs = unsafe {
+            (Api::RUST.ctx_signature_init)(
+                ctx,
+                qp,
+                PORT,
+                data.as_raw(),
+                data.count(),
+                tuples.as_raw(),
+                tuples.count(),
+                &mut attributes,
+                remote.address(),
+                remote.rkey(),
+                direction.into(),
+            )
+        };
+        to_result(wrs).map(|()| wrs as u32)
+    }
+
+    /// Posts the context, and asks its MR for the first bad block as nvmet and isert do.
+    fn run(&self) -> Result<Option<bindings::ib_sig_err>> {
+        let (ctx, qp, bed) = (self.context.get(), self.bed.pair.local.qp(), self.bed);
+        let mut status = zeroed::<bindings::ib_mr_status>();
+        // SAFETY: The context is a live signature context, so `reg->mr` is its MR.
+        unsafe {
+            bed.complete(to_result((Api::RUST.ctx_post)(
+                ctx,
+                qp,
+                PORT,
+                bed.done.cqe(),
+                ptr::null_mut(),
+            )))?;
+            let mr = (**(*ctx).__bindgen_anon_1.reg.as_ref()).mr;
+            to_result(bindings::ib_check_mr_status(
+                mr,
+                bindings::IB_MR_CHECK_SIG_STATUS,
+                &mut status,
+            ))?;
+        }
+        Ok((status.fail_status != 0).then_some(status.sig_err))
+    }
+
+    fn is_whole(&self) -> Result {
+        for (memory, expected) in [&self.data, &self.tuples, &self.remote]
+            .into_iter()
+            .zip(&self.expected)
+        {
+            let bytes = memory.to_vec()?;
+            let (used, rest) = bytes.split_at(expected.len());
+            ensure!(used == &expected[..] && rest.iter().all(|&byte| byte == 0));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Disk<'_> {
+    fn drop(&mut self) {
+        let (ctx, qp, none) = (
+            self.context.get(),
+            self.bed.pair.local.qp(),
+            ptr::null_mut(),
+        );
+        // SAFETY: The context is zeroed or went through init, and the library ignores the lists.
+        unsafe { (Api::RUST.ctx_destroy_signature)(ctx, qp, PORT, none, 0, none, 0, READ.into()) }
+    }
+}
+
+fn on_integrity_qps(mrs: u32, test: impl Fn(&Bed) -> Result) -> Result {
+    let options = Options {
+        integrity: true,
+        ..with_mrs(mrs)
+    };
+    on_each(
+        DMAS.map(|dma| Provider::Strict(Profile::MLX5, dma)),
+        options,
+        test,
+    )
+}
+
+#[kunit_tests(rdma_rw_signature)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn protected_data_moves_both_ways() -> Result {
+        on_integrity_qps(1, |bed| {
+            for wire in [true, false] {
+                for direction in [READ, WRITE] {
+                    let mut disk = Disk::new(bed, wire, direction)?;
+                    ensure_eq!(disk.init(direction), Ok(3));
+                    for _twice in 0..2 {
+                        ensure!(disk.run()?.is_none());
+                        disk.is_whole()?;
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn a_corrupted_guard_is_reported() -> Result {
+        on_integrity_qps(1, |bed| {
+            for direction in [READ, WRITE] {
+                let mut disk = Disk::new(bed, true, direction)?;
+                let right =
+                    u16::from_be_bytes([0, 1].map(|byte| disk.expected[1][3 * TUPLE + byte]));
+                let wrong = (!right).to_be_bytes();
+                if direction == READ {
+                    disk.remote.write(3 * (BLOCK + TUPLE) + BLOCK, &wrong)?;
+                } else {
+                    disk.tuples.write(3 * TUPLE, &wrong)?;
+                }
+                disk.init(direction)?;
+                let error = disk.run()?.ok_or(ENOENT)?;
+                ensure_eq!(error.err_type, bindings::IB_SIG_BAD_GUARD);
+                ensure_eq!(error.expected ^ error.actual, 0xffff);
+                ensure!([error.expected, error.actual].contains(&right.into()));
+            }
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn a_failed_init_holds_nothing() -> Result {
+        on_integrity_qps(1, |bed| {
+            let (device, mut disk) = (bed.device()?, Disk::new(bed, true, READ)?);
+            let idle = device.counts().mappings;
+            device.fail_after(Fault::MrMapping, 0);
+            ensure_eq!(disk.init(READ), Err::<u32, _>(ENOMEM));
+            let mut nth = 1;
+            while failing_allocation(nth, || disk.init(READ)).0.is_err() {
+                ensure_eq!((bed.mrs_used(), device.counts().mappings), (0, idle));
+                nth += 1;
+            }
+            ensure!(nth > 1);
+            ensure_eq!(
+                Disk::new(bed, true, READ)?.init(READ),
+                Err::<u32, _>(EAGAIN)
+            );
+            disk.run()?;
+            disk.is_whole()
+        })
+    }
+
+    #[test]
+    fn what_can_never_work_is_not_eagain() -> Result {
+        let refused = |bed: &Bed, error| {
+            ensure_eq!(
+                Disk::new(bed, true, READ)?.init(READ),
+                Err::<u32, Error>(error)
+            );
+            Ok(())
+        };
+        on_each(representative(), Options::default(), |bed| {
+            refused(bed, EOPNOTSUPP)
+        })?;
+        on_integrity_qps(0, |bed| refused(bed, E2BIG))?;
+        let shallow = Profile {
+            integrity_mr_depth: 1,
+            ..Profile::MLX5
+        };
+        let options = Options {
+            integrity: true,
+            ..Options::default()
+        };
+        on_strict(shallow, Dma::Direct, options, |bed| refused(bed, EMSGSIZE))
+    }
+
+    #[test]
+    fn plain_contexts_work_on_an_integrity_qp() -> Result {
+        let memory = Memory::scattered(4)?;
+        on_integrity_qps(1, |bed| {
+            let mut disk = Disk::new(bed, true, READ)?;
+            disk.init(READ)?;
+            bed.moves(&memory, &pages::<4>(), (Form::Sg, READ), 0)?;
+            if forced() {
+                // The signature context's MR will come back, but not to this pool.
+                let bvecs = memory.bvecs(&[piece(0, 0, 512), piece(1, 0, 512)])?;
+                bed.refuses(&bvecs, Call::whole(&bvecs, Form::Sg, READ), E2BIG)?;
+            }
+            Ok(())
+        })
+    }
+}
