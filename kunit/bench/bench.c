@@ -14,6 +14,7 @@
 #define MAX_PAGES	2560
 #define ADJACENT_ORDER	8
 #define MAX_SEND_SGE	5
+#define MR_DEPTH	256
 #define MRS		16
 
 static char *device = "rxe0";
@@ -203,6 +204,24 @@ static int measure_adjacent(struct shape *s, struct page **pages)
 	return ret;
 }
 
+/* What one MR of the deepest kind that a QP gets takes from kmalloc(). */
+static int measure_mr(struct ib_qp *qp)
+{
+	struct allocations allocations = { .task = current };
+	LIST_HEAD(pool);
+	int ret = register_trace_kmalloc(count_kmalloc, &allocations);
+
+	if (ret)
+		return ret;
+	ret = rs_ib_mr_pool_init(qp, &pool, 1, IB_MR_TYPE_MEM_REG, MR_DEPTH, 0);
+	unregister_trace_kmalloc(count_kmalloc, &allocations);
+	tracepoint_synchronize_unregister();
+	rs_ib_mr_pool_destroy(qp, &pool);
+	pr_info("%s rust read mr %u none 0 0 %u %zu\n", device, MR_DEPTH, allocations.count,
+		allocations.bytes);
+	return ret;
+}
+
 static int measure_qp(struct ib_qp *qp)
 {
 	struct page **pages __free(kfree) = kcalloc(MAX_PAGES, sizeof(*pages), GFP_KERNEL);
@@ -215,7 +234,7 @@ static int measure_qp(struct ib_qp *qp)
 		return -ENOMEM;
 	if (!list_empty(&qp->rdma_mrs))
 		ret = measure(&s, c_pool, "c", "pool", "none") ?:
-		      measure(&s, rust_pool, "rust", "pool", "none");
+		      measure(&s, rust_pool, "rust", "pool", "none") ?: measure_mr(qp);
 	return ret ?: measure_separate(&s, pages) ?: measure_adjacent(&s, pages);
 }
 
