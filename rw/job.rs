@@ -28,6 +28,7 @@ use kernel::{page::PAGE_SIZE, prelude::*};
 /// `state` is pinned, valid for writes, and used by nothing else. The memory that is passed to a
 /// method may be used by the device in the request's direction until the context is destroyed,
 /// and a scatterlist stays in place as long.
+#[derive(Clone)]
 pub(super) struct Job<'a> {
     pub(super) state: *mut State,
     pub(super) qp: &'a Qp,
@@ -102,20 +103,21 @@ impl<'a> Job<'a> {
 
     /// The commonest transfer, without the builders' loops. `None` if it is not that.
     #[inline(always)]
-    pub(super) fn try_single(self, range: impl FnOnce() -> Option<Segment>) -> Option<Result<u32>> {
+    pub(super) fn try_single(
+        &self,
+        range: impl FnOnce() -> Option<Segment>,
+    ) -> Option<Result<u32>> {
         if self.port.device().dma().is_some() {
             return None;
         }
         let range =
             range().filter(|range| plan::fits(self.request.remote_addr, range.len.get()))?;
         if self.requires_mr() {
-            return Some(
-                Self { ..self }
-                    .single_with_mr(range)
-                    .and_then(|wrs| self.finish(wrs, Mapping::NONE)),
-            );
+            // A copy, so that only this branch has to put the job in memory.
+            let wrs = self.clone().single_with_mr(range);
+            return Some(wrs.and_then(|wrs| self.finish(wrs, Mapping::NONE)));
         }
-        direct::single(&self, range);
+        direct::single(self, range);
         Some(self.finish(1, Mapping::NONE))
     }
 
@@ -194,7 +196,12 @@ impl<'a> Job<'a> {
             return self.bvecs_on_hardware(dma, bvecs);
         }
         let runs = &mut Merged::new(bvecs.in_space(AddressSpace::kernel_virtual()), 0, u32::MAX)?;
-        self.finish(self.build(runs)?, Mapping::NONE)
+        let wrs = if self.requires_mr() {
+            self.with_mrs(runs, usize::MAX)?
+        } else {
+            self.directly(runs, u32::MAX)?
+        };
+        self.finish(wrs, Mapping::NONE)
     }
 
     #[inline(never)]
@@ -257,15 +264,6 @@ impl<'a> Job<'a> {
                 registered::link(self, leases, room, spare, None),
                 mapped.keep(),
             )
-        }
-    }
-
-    #[inline(always)]
-    fn build<S: Source>(&self, runs: &mut Merged<S>) -> Result<u32> {
-        if self.requires_mr() {
-            self.with_mrs(runs, usize::MAX)
-        } else {
-            self.directly(runs, u32::MAX)
         }
     }
 

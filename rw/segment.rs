@@ -5,6 +5,10 @@
 //! Checking, skipping and merging happen as a builder pulls ranges, so that a list is walked
 //! once.
 
+mod window;
+
+pub(crate) use window::Window;
+
 use core::num::NonZeroU32;
 use kernel::{page::PAGE_SIZE, prelude::*};
 
@@ -280,116 +284,5 @@ impl<S: Source> Merged<S> {
             }
         }
         Ok(rest.peek().is_some())
-    }
-}
-
-/// What one MR is to hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Window {
-    pub(crate) entries: usize,
-    pub(crate) bytes: u32,
-}
-
-/// Cutting the stream into pieces that each fit one MR.
-///
-/// Most drivers count an MR's depth in pages, but siw counts entries, and no attribute tells
-/// which. A window by entries never needs more MRs, so builders try that first.
-impl<S: Source> Merged<S> {
-    /// Stores runs until `slots` is full or there is a gap.
-    #[inline(always)]
-    pub(crate) fn window_by_entries<T>(
-        &mut self,
-        slots: &mut [T],
-        store: impl Fn(&mut T, u64, u32) + Copy,
-    ) -> Result<Window> {
-        let (before, mut entries) = (self.untaken(), 0usize);
-        while let (Some(mut run), Some(vacant @ [_, ..])) = (self.ahead, slots.get_mut(entries..)) {
-            let mut stored = 0;
-            if self.source.remaining() == 0 {
-                self.ahead = None;
-            } else {
-                // Whole pages leave no gap after a run that ends on a boundary.
-                if run.end() % PAGE == 0 {
-                    stored = self.drain::<T, true>(vacant, u32::MAX, store);
-                    entries = entries.wrapping_add(stored);
-                }
-                if self.ahead.is_none() || stored == vacant.len() {
-                    break;
-                }
-                run = self.next(u32::MAX)?.ok_or(EINVAL)?;
-            }
-            store(
-                vacant.get_mut(stored).ok_or(EINVAL)?,
-                run.address,
-                run.len.get(),
-            );
-            entries = entries.wrapping_add(1);
-            if self.ahead.is_none_or(|next| run.leaves_gap_before(next)) {
-                break;
-            }
-        }
-        let bytes = before.wrapping_sub(self.untaken());
-        Ok(Window { entries, bytes })
-    }
-
-    /// Like [`Self::window_by_entries`], for at most as many pages as there are `slots`.
-    #[inline(never)]
-    pub(crate) fn window_by_pages<T>(
-        &mut self,
-        slots: &mut [T],
-        store: impl Fn(&mut T, u64, u32),
-    ) -> Result<Window> {
-        let (before, mut entries) = (self.untaken(), 0);
-        let mut room = u32::try_from(slots.len() * PAGE_SIZE).map_err(|_| EINVAL)?;
-        for slot in slots {
-            let Some(start) = self.ahead else { break };
-            // `room` is a whole number of pages here, and at least one.
-            room = room.saturating_sub((start.address % PAGE) as u32);
-            let run = self.next_at_most(room)?;
-            store(slot, run.address, run.len.get());
-            entries += 1;
-            room = room.saturating_sub(run.len.get());
-            if room == 0 || self.ahead.is_some_and(|next| run.leaves_gap_before(next)) {
-                break;
-            }
-        }
-        let bytes = before.wrapping_sub(self.untaken());
-        Ok(Window { entries, bytes })
-    }
-
-    /// The first `max_len` bytes of the next run.
-    fn next_at_most(&mut self, max_len: u32) -> Result<Segment> {
-        loop {
-            let run = self.ahead.ok_or(EINVAL)?;
-            if let Some(rest) = run.after(max_len) {
-                self.ahead = Some(rest);
-                return Segment::new(run.address, max_len).ok_or(EINVAL);
-            }
-            let run = self.next(max_len)?.ok_or(EINVAL)?;
-            match self.ahead {
-                // Only its length kept the next range out, so join it and cut the two.
-                Some(next) if next.address == run.end() => {
-                    let len = run.len.saturating_add(next.len.get());
-                    self.ahead = Some(Segment { len, ..run });
-                }
-                _ => return Ok(run),
-            }
-        }
-    }
-
-    /// How many windows of `depth` are left.
-    pub(crate) fn count_windows(mut self, depth: NonZeroU32, by_pages: bool) -> Result<usize> {
-        let mut slots = [(); super::plan::MAX_MR_DEPTH as usize];
-        let slots = slots.get_mut(..depth.get() as usize).ok_or(EINVAL)?;
-        let mut count = 0;
-        while self.ahead.is_some() {
-            if by_pages {
-                self.window_by_pages(slots, |(), _, _| ())?;
-            } else {
-                self.window_by_entries(slots, |(), _, _| ())?;
-            }
-            count += 1;
-        }
-        Ok(count)
     }
 }

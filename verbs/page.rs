@@ -57,8 +57,8 @@ impl AddressSpace {
     /// `page` must be a valid page that is not freed meanwhile.
     #[inline]
     pub(crate) unsafe fn address_of(self, page: *mut page) -> Option<u64> {
-        // SAFETY: The page is valid.
         #[cfg(CONFIG_PCI_P2PDMA)]
+        // SAFETY: The page is valid.
         if unsafe { may_be_device_memory(page) && is_peer_to_peer(page) } {
             return None;
         }

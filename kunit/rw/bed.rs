@@ -235,7 +235,8 @@ impl<'a> Transfer<'a> {
     pub(crate) fn verify(&self, post: impl FnOnce() -> Result) -> Result {
         let read = self.call.direction == READ;
         self.bed.fills.set(self.bed.fills.get() + 1);
-        (if read { &*self.remote } else { self.memory }).fill(self.bed.fills.get());
+        let source: &Memory = if read { &self.remote } else { self.memory };
+        source.fill(self.bed.fills.get());
         let (mut local, mut remote) = (self.memory.to_vec()?, self.remote.to_vec()?);
         let (mut skip, mut done) = (self.offset, 0);
         for piece in self.pieces {

@@ -230,8 +230,8 @@ pub(crate) struct Seen {
 impl Chain {
     pub(crate) fn iter(self) -> impl Iterator<Item = Seen> {
         // SAFETY: Each request of a chain is valid.
-        let requests =
-            iter::successors(unsafe { self.0.as_ref() }, |wr| unsafe { wr.next.as_ref() });
+        let follow = |link: *mut ib_send_wr| unsafe { link.as_ref() };
+        let requests = iter::successors(follow(self.0), move |wr| follow(wr.next));
         requests.map(|wr| {
             let mut seen = Seen {
                 opcode: wr.opcode,

@@ -71,14 +71,27 @@ def measure(timed: bool) -> dict[Shape, Pair]:
 
 
 def report(results: dict[Shape, Pair]) -> str:
-    header = ["device", "list", "pages", "instructions", "ratio", "ns", "allocations", "bytes", "WRs"]
+    header = [
+        "device",
+        "list",
+        "pages",
+        "instructions",
+        "ratio",
+        "ns",
+        "allocations",
+        "bytes",
+        "WRs",
+    ]
     sections = []
     for direction in ("read", "write"):
         shapes = [s for s in results if s.direction == direction and s.source != "mr"]
         shapes.sort(key=lambda s: (s.device, s.source, s.layout == "adjacent", s.pages))
         rows = [
             [s.device, s.source, s.size, results[s].both("instructions"), f"{results[s].ratio:.2f}"]
-            + [results[s].both(name) for name in ("nanoseconds", "allocations", "bytes_held", "wrs")]
+            + [
+                results[s].both(name)
+                for name in ("nanoseconds", "allocations", "bytes_held", "wrs")
+            ]
             for s in shapes
         ]
         headline = [results[shape] for shape in shapes if shape.is_headline]
