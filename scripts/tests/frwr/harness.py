@@ -1,40 +1,18 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Named checks, and scripts/frwr run inside the test, since Python is slow to start in a guest."""
+"""scripts/frwr, run inside the test, since Python is slow to start in a guest."""
 
 import contextlib
 import io
 import runpy
 import subprocess
-import sys
-import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
 
-sys.path.insert(0, "scripts")
+from support.tap import expect
+
 from frwr_lib import device, mount
 
 _tool = runpy.run_path("scripts/frwr")
-_results: list[bool] = []
-
-
-def check(name: str, test: Callable[..., object], *arguments: object) -> None:
-    try:
-        test(*arguments)
-        _results.append(True)
-    except Exception:
-        print(traceback.format_exc())
-        _results.append(False)
-    print("ok" if _results[-1] else "not ok", name, flush=True)
-
-
-def finish() -> NoReturn:
-    print(f"1..{len(_results)}")
-    sys.exit(not all(_results))
-
-
-def expect(actual: object, expected: object) -> None:
-    assert actual == expected, f"{actual!r:.300} is not {expected!r:.300}"
 
 
 def error_of(function: Callable[..., object], *arguments: object) -> int | None:
