@@ -326,29 +326,34 @@ impl RawCtx {
         let state = self.state();
         // SAFETY: A live context has a mapping, and the caller vouches for the rest.
         unsafe {
-            if self.kind() == Some(Kind::Inline) && Mapping::load(state).is_none() {
-                (*state).nr_ops = 0;
-            } else {
-                self.release_all(qp);
+            match self.kind() {
+                None => (),
+                Some(Kind::Registered) => self.destroy_registered(qp),
+                Some(Kind::Inline) if Mapping::load(state).is_none() => (*state).nr_ops = 0,
+                Some(kind) => self.destroy_direct(kind, qp),
             }
         }
     }
 
     /// # Safety
     ///
-    /// As for [`Self::destroy`].
+    /// As for [`Self::destroy`], of a live context of [`Kind::Registered`].
     #[inline(never)]
-    unsafe fn release_all(&self, qp: &Qp) {
-        let Some(kind) = self.kind() else { return };
-        // SAFETY: The kind is the context's, and the caller promises what both steps need.
+    unsafe fn destroy_registered(&self, qp: &Qp) {
+        // SAFETY: The caller promises what both steps need.
         unsafe {
-            if kind == Kind::Registered {
-                Registered::of(self.state()).release_mrs(qp);
-                self.unmap_as(Kind::Registered, qp.device());
-            } else {
-                self.unmap_as(kind, qp.device());
-            }
+            Registered::of(self.state()).release_mrs(qp);
+            self.unmap_as(Kind::Registered, qp.device());
         }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::destroy`], of a live context of this kind, which holds no MR.
+    #[inline(never)]
+    unsafe fn destroy_direct(&self, kind: Kind, qp: &Qp) {
+        // SAFETY: The same requirements.
+        unsafe { self.unmap_as(kind, qp.device()) }
     }
 
     /// The first half of [`Self::destroy`], which needs the QP.

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The functions of `<rdma/rw.h>` that initialise a context.
+//!
+//! Two of them choose between a short cut and the whole procedure. Both ways keep the export's
+//! signature, so that passing the call on is a jump. How they are split is what measured best.
 
 use super::count_or_errno;
 use crate::{
@@ -32,10 +35,10 @@ unsafe extern "C" fn rs_rdma_rw_ctx_init(
     rkey: u32,
     dir: dma_data_direction,
 ) -> c_int {
-    // SAFETY: The caller promises what each call needs.
+    // SAFETY: The same requirements.
     unsafe {
-        if sg_cnt != 1 {
-            return init_in_full(
+        if sg_cnt == 1 {
+            init_one_entry(
                 ctx,
                 qp,
                 port_num,
@@ -45,8 +48,40 @@ unsafe extern "C" fn rs_rdma_rw_ctx_init(
                 remote_addr,
                 rkey,
                 dir,
-            );
+            )
+        } else {
+            init_in_full(
+                ctx,
+                qp,
+                port_num,
+                sg,
+                sg_cnt,
+                sg_offset,
+                remote_addr,
+                rkey,
+                dir,
+            )
         }
+    }
+}
+
+/// # Safety
+///
+/// As for [`rs_rdma_rw_ctx_init`].
+#[inline(never)]
+unsafe extern "C" fn init_one_entry(
+    ctx: *mut rdma_rw_ctx,
+    qp: *mut ib_qp,
+    port_num: u32,
+    sg: *mut scatterlist,
+    sg_cnt: u32,
+    sg_offset: u32,
+    remote_addr: u64,
+    rkey: u32,
+    dir: dma_data_direction,
+) -> c_int {
+    // SAFETY: The caller promises what each call needs.
+    unsafe {
         let range = || SgList::from_raw(sg, sg_cnt).ok()?.only_range();
         if let (true, Ok(request)) = (sg_offset == 0, request(dir, remote_addr, rkey)) {
             if let Some(result) =
@@ -69,8 +104,6 @@ unsafe extern "C" fn rs_rdma_rw_ctx_init(
     }
 }
 
-/// Apart, and with the same signature, so that the short cut needs no stack frame for it.
-///
 /// # Safety
 ///
 /// As for [`rs_rdma_rw_ctx_init`].
@@ -154,8 +187,6 @@ unsafe extern "C" fn rs_rdma_rw_ctx_init_bvec(
     }
 }
 
-/// Apart, and with the same signature, so that the short cut needs no stack frame for it.
-///
 /// # Safety
 ///
 /// As for [`rs_rdma_rw_ctx_init_bvec`].

@@ -308,7 +308,7 @@ impl<'a> Mapped<'a> {
         };
         // SAFETY: `slots` is initialised. The runs line up and fill the reservation.
         unsafe {
-            while let Some(run) = runs.next(u32::MAX)? {
+            while let Some(run) = runs.next_in_loop(u32::MAX)? {
                 let IovaSlots { sge, state } = &mut *slots;
                 dma.link_iova(state, sge.length, run.address, run.len.get(), direction)?;
                 sge.length = sge.length.wrapping_add(run.len.get());
@@ -335,7 +335,7 @@ impl Drop for Mapped<'_> {
 
 /// Whether the runs meet at page boundaries only. The IOMMU code warns about any that do not.
 fn lines_up<S: Source>(mut runs: Merged<S>) -> Result<bool> {
-    while let Some(run) = runs.next(u32::MAX)? {
+    while let Some(run) = runs.next_in_loop(u32::MAX)? {
         if runs.peek().is_some_and(|next| run.leaves_gap_before(next)) {
             return Ok(false);
         }

@@ -152,6 +152,12 @@ impl<S: Source> Merged<S> {
     /// The next run. Ranges are joined up to `max_len` bytes, but never cut.
     #[inline(never)]
     pub(crate) fn next(&mut self, max_len: u32) -> Result<Option<Segment>> {
+        self.next_in_loop(max_len)
+    }
+
+    /// [`Self::next`], for a caller that takes every run this way.
+    #[inline(always)]
+    pub(crate) fn next_in_loop(&mut self, max_len: u32) -> Result<Option<Segment>> {
         let Some(mut run) = self.ahead else {
             return Ok(None);
         };

@@ -7,7 +7,9 @@
 
 #include "shims.h"
 
-unsigned long rs_shim_spin_lock_irqsave(spinlock_t *lock)
+/* Those on every I/O's path are notrace, like the inline functions that they stand for. */
+
+notrace unsigned long rs_shim_spin_lock_irqsave(spinlock_t *lock)
 {
 	unsigned long flags;
 
@@ -15,7 +17,7 @@ unsigned long rs_shim_spin_lock_irqsave(spinlock_t *lock)
 	return flags;
 }
 
-void rs_shim_spin_unlock_irqrestore(spinlock_t *lock, unsigned long flags)
+notrace void rs_shim_spin_unlock_irqrestore(spinlock_t *lock, unsigned long flags)
 {
 	spin_unlock_irqrestore(lock, flags);
 }
@@ -30,13 +32,13 @@ void rs_shim_list_add_tail(struct list_head *entry, struct list_head *head)
 	list_add_tail(entry, head);
 }
 
-void *rs_shim_kmalloc(size_t size)
+notrace void *rs_shim_kmalloc(size_t size)
 {
 	return kmalloc(size, GFP_KERNEL | __GFP_NOWARN);
 }
 
 /* With a constant size, the compiler picks the cache. */
-void *rs_shim_kmalloc_small(void)
+notrace void *rs_shim_kmalloc_small(void)
 {
 	return kmalloc(RS_SMALL_ALLOCATION, GFP_KERNEL);
 }
@@ -134,13 +136,13 @@ void rs_shim_scratch_free(void)
 	free_percpu(scratch);
 }
 
-struct scatterlist *rs_shim_scratch_lock(void)
+notrace struct scatterlist *rs_shim_scratch_lock(void)
 {
 	local_lock(&scratch->lock);
 	return this_cpu_ptr(scratch)->list;
 }
 
-void rs_shim_scratch_unlock(void)
+notrace void rs_shim_scratch_unlock(void)
 {
 	local_unlock(&scratch->lock);
 }
