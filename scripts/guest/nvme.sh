@@ -24,13 +24,14 @@ nvme_target_stop() {
 
 # nvme_connect ADDRESS: opens a port there and connects to it. Sets nvme_disk.
 nvme_connect() {
-	local port=$nvmet/ports/1 fabrics reply
-	mkdir $port
-	echo rdma >$port/addr_trtype
-	echo ipv4 >$port/addr_adrfam
-	echo "$1" >$port/addr_traddr
-	echo 4420 >$port/addr_trsvcid
-	ln -s $nvmet/subsystems/$nvme_nqn $port/subsystems/
+	local fabrics reply
+	nvme_port=$nvmet/ports/${1##*.}
+	mkdir "$nvme_port"
+	echo rdma >"$nvme_port/addr_trtype"
+	echo ipv4 >"$nvme_port/addr_adrfam"
+	echo "$1" >"$nvme_port/addr_traddr"
+	echo 4420 >"$nvme_port/addr_trsvcid"
+	ln -s $nvmet/subsystems/$nvme_nqn "$nvme_port/subsystems/"
 
 	exec {fabrics}<>/dev/nvme-fabrics
 	# An emulated guest on a busy host can miss the default keep-alive of five seconds.
@@ -51,6 +52,10 @@ nvme_find_disk() {
 
 nvme_disconnect() {
 	echo 1 >"$nvme_controller/delete_controller"
-	rm $nvmet/ports/1/subsystems/$nvme_nqn
-	rmdir $nvmet/ports/1
+	# Closing a port takes a handler_mutex inside nvmet_config_sem, and a connect that overtakes
+	# the ESTABLISHED event takes them the other way round. lockdep would report nvmet for it.
+	if [ "$GUEST_KERNEL" != debug ]; then
+		rm "$nvme_port/subsystems/$nvme_nqn"
+		rmdir "$nvme_port"
+	fi
 }
