@@ -5,9 +5,11 @@ export RDMA_RW_RS_OBJ := $(abspath $(obj))
 
 ccflags-y := -I$(src) -I$(src)/include -I$(obj)
 
+include $(src)/compat/Kbuild.inc
+
 obj-m += rdma_rw_rs.o
 rdma_rw_rs-y := lib.o verbs/shims.o stats/counters.o c_api/exports.o c_api/rust_exports.o
-rdma_rw_rs-y += conn/shims.o
+rdma_rw_rs-y += conn/shims.o trace/events.o
 
 RUSTFLAGS_lib.o := --crate-name rdma_rw_rs --emit=metadata=$(obj)/librdma_rw_rs.rmeta
 $(obj)/lib.o: $(obj)/bindings_generated.rs
@@ -24,7 +26,7 @@ include $(src)/scripts/Kbuild.rust
 
 # What the kernel crate does not bind: the RDMA headers, and the types that they embed.
 # bindgen gets the layout of ib_user_mad_reg_req wrong, and nothing here uses it.
-$(obj)/bindings_generated.rs: private bindgen_flags := \
+$(obj)/bindings_generated.rs: private bindgen_flags := $(compat_bindgen_flags) \
 	--allowlist-file '.*/include/(uapi/)?rdma/.*' --allowlist-file '$(src)/.*' \
 	--allowlist-type 'ifla_vf_.*|tph_mem_type|irq_poll(_fn)?|iphdr|dim(_.*)?' \
 	--allowlist-type 'rdma_cgroup|rdmacg_device' --blocklist-type ib_user_mad_reg_req

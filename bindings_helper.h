@@ -9,4 +9,5 @@
 
 #include "conn/shims.h"
 #include "stats/counters.h"
+#include "trace/hooks.h"
 #include "verbs/shims.h"

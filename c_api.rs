@@ -16,7 +16,7 @@ mod init;
 mod mr_pool;
 mod rw;
 
-use kernel::prelude::*;
+use crate::prelude::*;
 
 #[inline(always)]
 fn count_or_errno(result: Result<u32>) -> c_int {

@@ -58,10 +58,11 @@ pub use listener::Listener;
 pub use receives::Message;
 pub(crate) use runtime::Runtime;
 
+use crate::prelude::*;
 use core::net::SocketAddr;
 use deadline::Deadline;
 use engine::Engine;
-use kernel::{prelude::*, time::Delta};
+use kernel::time::Delta;
 
 /// A connection's counters.
 #[derive(Clone, Copy, Debug, Default)]

@@ -12,12 +12,12 @@ use core::mem;
 use kernel::{
     miscdevice::{MiscDeviceOptions, MiscDeviceRegistration},
     page::PAGE_SIZE,
-    prelude::*,
     sizes::SZ_1M,
     time::Delta,
 };
-use rdma_rw_rs::conn::{
-    Access, Buffer, Config, Connection, Limits, Pending, Registration, WaitError,
+use rdma_rw_rs::{
+    conn::{Access, Buffer, Config, Connection, Limits, Pending, Registration, WaitError},
+    prelude::*,
 };
 use wire::rpcrdma::{Chunk, Segment};
 

@@ -12,13 +12,24 @@
 
 pub mod bindings;
 mod c_api;
+mod compat;
 pub mod conn;
 pub mod mr_pool;
 pub mod rw;
 mod stats;
+mod trace;
 pub mod verbs;
 
-use kernel::{debugfs, prelude::*};
+use kernel::debugfs;
+use prelude::*;
+
+/// The kernel's prelude, with the library's error codes even where the kernel crate lacks them.
+pub mod prelude {
+    #[cfg(linux_7_2)]
+    pub use crate::compat::codes::*;
+    #[doc(no_inline)]
+    pub use kernel::prelude::*;
+}
 
 module! {
     type: Library,

@@ -23,12 +23,12 @@ mod chain;
 
 use crate::{
     bindings::{self, ib_mr, list_head},
-    stats::Counter,
+    prelude::*,
+    stats,
     verbs::{list, Mr, MrShape, Qp},
 };
 use chain::{link, Chain, LINK};
 use core::{mem::ManuallyDrop, ops::Deref, ptr::NonNull};
-use kernel::prelude::*;
 
 /// A list of free MRs, and the QP whose lock guards it.
 ///
@@ -98,20 +98,20 @@ impl<'a> MrPool<'a> {
     pub fn get(self) -> Option<MrLease<'a>> {
         let lease = self.take();
         if lease.is_some() {
-            Counter::PoolGets.add(1);
+            stats::count!(PoolGets);
         }
         lease
     }
 
     /// Like [`Self::get`], for callers that keep their own statistics.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(self) -> Option<MrLease<'a>> {
         let mut locked = self.lock();
         let Some(mr) = locked.pop() else {
-            Counter::PoolEmpty.add(1);
+            stats::count!(PoolEmpty);
             return None;
         };
-        locked.count_used(1);
+        stats::mr_taken(locked.count_used(1));
         // INVARIANT: The MR just left this pool.
         Some(MrLease { pool: self, mr })
     }
@@ -128,6 +128,7 @@ impl<'a> MrPool<'a> {
             // SAFETY: The caller gives the MR up, and it came from this pool.
             unsafe { locked.push(mr) };
             locked.count_used(-1);
+            stats::mr_returned();
         }
     }
 
@@ -161,7 +162,7 @@ impl<'a> MrPool<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn lock(self) -> Locked<'a> {
         // SAFETY: ib_core initialised the lock.
         let flags = unsafe { bindings::rs_shim_spin_lock_irqsave(self.mr_lock()) };
@@ -185,7 +186,7 @@ struct Locked<'a> {
 }
 
 impl Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn pop(&mut self) -> Option<NonNull<ib_mr>> {
         // SAFETY: The lock is held, and every entry of the list is the link of an MR.
         unsafe { Some(list::pop_front(self.pool.free)?.byte_sub(LINK).cast()) }
@@ -200,11 +201,13 @@ impl Locked<'_> {
         unsafe { list::push_back(self.pool.free, link(mr)) }
     }
 
+    /// Returns the new count.
     #[inline]
-    fn count_used(&mut self, change: c_int) {
+    fn count_used(&mut self, change: c_int) -> c_int {
         // SAFETY: The lock guards the count.
         let used = unsafe { &mut (*self.pool.qp.as_raw()).mrs_used };
         *used = used.wrapping_add(change);
+        *used
     }
 }
 
@@ -259,6 +262,10 @@ impl<'a> MrLease<'a> {
         ManuallyDrop::new(self).mr.as_ptr()
     }
 
+    pub(crate) fn pool(&self) -> MrPool<'a> {
+        self.pool
+    }
+
     /// Resumes a lease.
     ///
     /// # Safety
@@ -284,6 +291,7 @@ impl Deref for MrLease<'_> {
 }
 
 impl Drop for MrLease<'_> {
+    #[inline]
     fn drop(&mut self) {
         // SAFETY: By the type invariant.
         unsafe { self.pool.put_all(core::iter::once(self.mr)) }
@@ -315,7 +323,7 @@ impl<'a> MrLeases<'a> {
     }
 
     /// Leases one more MR.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add(&mut self) -> Option<&Mr> {
         let mr = ManuallyDrop::new(self.pool.take()?).mr;
         // SAFETY: The lease was ours and will not be dropped, so the chain alone has the MR.
@@ -325,12 +333,31 @@ impl<'a> MrLeases<'a> {
         }
     }
 
+    /// The newest lease's MR.
+    pub(crate) fn last(&self) -> Option<&Mr> {
+        // SAFETY: The chain alone has the MR.
+        self.chain
+            .last_added()
+            .map(|mr| unsafe { Mr::from_raw(mr.as_ptr()) })
+    }
+
     /// Gives up the oldest lease.
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<MrLease<'a>> {
         let pool = self.pool;
         // INVARIANT: The chain gives the MR up.
         self.chain.next().map(|mr| MrLease { pool, mr })
+    }
+}
+
+impl<'a> From<MrLease<'a>> for MrLeases<'a> {
+    #[inline(always)]
+    fn from(lease: MrLease<'a>) -> Self {
+        let lease = ManuallyDrop::new(lease);
+        let mut leases = Self::new(lease.pool);
+        // SAFETY: The lease was ours and will not be dropped, so the chain alone has the MR.
+        unsafe { leases.chain.push(lease.mr) };
+        leases
     }
 }
 

@@ -38,6 +38,7 @@ mod signature;
 mod source;
 mod state;
 mod step;
+mod traced;
 mod work_request;
 
 pub(crate) use plan::{Policy, WRS_PER_MR};
@@ -50,12 +51,13 @@ pub(crate) use step::Posting;
 
 use crate::{
     bindings::{self, ib_cqe, ib_send_wr},
-    stats::Counter,
+    prelude::*,
+    stats, trace,
     verbs::{Device, Direction, Qp},
 };
 use core::ptr::{self, NonNull};
 use job::Job;
-use kernel::{prelude::*, types::Opaque};
+use kernel::types::Opaque;
 use mapping::Mapping;
 use registered::Registered;
 use state::{Kind, State};
@@ -142,27 +144,55 @@ impl RawCtx {
     pub(crate) fn refuse(&self, error: Error) -> Error {
         // SAFETY: The context is valid for writes. At worst, this leaks what it held.
         unsafe { (*self.state()).nr_ops = 0 };
-        Counter::failure(error);
+        stats::failure(error);
+        if trace::enabled() {
+            trace::Context::at(self).error(c"init", error);
+        }
         error
+    }
+
+    /// Reports the outcome of an `init_*` method.
+    ///
+    /// # Safety
+    ///
+    /// Unless it is an error, the context must just have been initialised, on `qp`.
+    #[inline(always)]
+    unsafe fn conclude(&self, qp: &Qp, outcome: Result<u32>) -> Result<u32> {
+        match outcome {
+            // SAFETY: The same requirements.
+            Ok(wrs) if trace::enabled() => Ok(unsafe { self.trace_init(qp, wrs) }),
+            Ok(wrs) => Ok(wrs),
+            Err(error) => Err(self.refuse(error)),
+        }
     }
 
     /// A short cut to the result of an `init_*` method for one range on a software device,
     /// where that method's own cost would dominate. `None` if it does not apply.
     ///
+    /// The result goes through `convert`: in an `Option<Result>` the compiler could not tell a
+    /// callee's result from `None`, and would keep the caller's arguments for it.
+    ///
     /// # Safety
     ///
     /// As for [`Self::init_sg`], of the memory in `range`.
     #[inline(always)]
-    pub(crate) unsafe fn try_single(
+    pub(crate) unsafe fn try_single<T>(
         &self,
         qp: &Qp,
         port: u32,
         request: Request,
         range: impl FnOnce() -> Option<Segment>,
-    ) -> Option<Result<u32>> {
+        convert: impl FnOnce(Result<u32>) -> T,
+    ) -> Option<T> {
+        if trace::enabled() || qp.device().dma().is_some() {
+            return None;
+        }
+        let range = range().filter(|range| plan::fits(request.remote_addr, range.len.get()))?;
         // SAFETY: The caller promises what the job needs.
-        let job = unsafe { Job::new(self.state(), qp, port, request) }.ok()?;
-        Some(job.try_single(range)?.map_err(|error| self.refuse(error)))
+        let job = unsafe { Job::new(self.state(), qp, port, request) }?;
+        Some(convert(
+            job.single(range).map_err(|error| self.refuse(error)),
+        ))
     }
 
     /// Prepares to move a scatterlist's bytes from `offset` on. Returns the most send queue
@@ -183,10 +213,12 @@ impl RawCtx {
         request: Request,
     ) -> Result<u32> {
         // SAFETY: The caller promises what the job needs.
-        let job = unsafe { Job::new(self.state(), qp, port, request) };
-        let job = job.map_err(|error| self.refuse(error))?;
-        job.scatterlist(list, offset)
-            .map_err(|error| self.refuse(error))
+        unsafe {
+            let Some(job) = Job::new(self.state(), qp, port, request) else {
+                return Err(self.refuse(EINVAL));
+            };
+            self.conclude(job.qp, job.scatterlist(list, offset))
+        }
     }
 
     /// Like [`Self::init_sg`], for bvecs. The array itself is not needed after the call.
@@ -203,9 +235,12 @@ impl RawCtx {
         request: Request,
     ) -> Result<u32> {
         // SAFETY: The caller promises what the job needs.
-        let job = unsafe { Job::new(self.state(), qp, port, request) };
-        let job = job.map_err(|error| self.refuse(error))?;
-        job.bvecs(bvecs).map_err(|error| self.refuse(error))
+        unsafe {
+            let Some(job) = Job::new(self.state(), qp, port, request) else {
+                return Err(self.refuse(EINVAL));
+            };
+            self.conclude(job.qp, job.bvecs(bvecs))
+        }
     }
 
     /// Like [`Self::init_sg`], with protection information that the device handles as
@@ -224,9 +259,12 @@ impl RawCtx {
         request: Request,
     ) -> Result<u32> {
         // SAFETY: The caller promises what the job needs.
-        unsafe { Job::new(self.state(), qp, port, request) }
-            .and_then(|job| job.signature(data, protection, attributes))
-            .map_err(|error| self.refuse(error))
+        unsafe {
+            let Some(job) = Job::new(self.state(), qp, port, request) else {
+                return Err(self.refuse(EINVAL));
+            };
+            self.conclude(qp, job.signature(data, protection, attributes))
+        }
     }
 
     /// Returns the chain of requests, or `None` if the context is idle. The chain goes on with
@@ -253,6 +291,25 @@ impl RawCtx {
     /// As for [`Self::wrs`].
     #[inline(always)]
     pub(crate) unsafe fn arm(
+        &self,
+        posting: Posting,
+        cqe: *mut ib_cqe,
+        next: *mut ib_send_wr,
+    ) -> Option<NonNull<ib_send_wr>> {
+        // SAFETY: The same requirements.
+        unsafe {
+            if trace::enabled() {
+                return self.arm_traced(posting, cqe, next);
+            }
+            self.link_chain(posting, cqe, next)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::wrs`].
+    #[inline(always)]
+    unsafe fn link_chain(
         &self,
         posting: Posting,
         cqe: *mut ib_cqe,
@@ -304,7 +361,7 @@ impl RawCtx {
             let Err(refusal) = qp.post_send(first.as_ptr()) else {
                 return Ok(());
             };
-            Counter::PostErrors.add(1);
+            Self::post_failed(this, refusal.error);
             if posting == Posting::Certain
                 && !refusal.first_rejected.is_null()
                 && (*this).kind() == Some(Kind::Registered)
@@ -313,6 +370,13 @@ impl RawCtx {
             }
             Err(refusal.error)
         }
+    }
+
+    /// Counts a refused post. The context is not touched, and may be gone.
+    #[cold]
+    pub(crate) fn post_failed(this: *const Self, error: Error) {
+        stats::count!(PostErrors);
+        trace::Context::at(this).error(c"post", error);
     }
 
     /// Releases everything and leaves the context idle. Does nothing if it is idle already.
@@ -326,6 +390,9 @@ impl RawCtx {
         let state = self.state();
         // SAFETY: A live context has a mapping, and the caller vouches for the rest.
         unsafe {
+            if trace::enabled() {
+                return self.destroy_traced(qp);
+            }
             match self.kind() {
                 None => (),
                 Some(Kind::Registered) => self.destroy_registered(qp),
@@ -378,6 +445,9 @@ impl RawCtx {
     #[inline(always)]
     pub(crate) unsafe fn unmap(&self, device: &Device) {
         if let Some(kind) = self.kind() {
+            if trace::enabled() {
+                trace::Context::at(self).destroy();
+            }
             // SAFETY: The kind is the context's, and the caller vouches for the rest.
             unsafe { self.unmap_as(kind, device) }
         }

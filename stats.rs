@@ -2,8 +2,11 @@
 
 //! Per-CPU counters, shown in `/sys/kernel/debug/rdma_rw_rs/stats`.
 
-use crate::bindings;
-use kernel::{debugfs, fmt, prelude::*};
+use crate::{bindings, prelude::*};
+use kernel::{
+    debugfs, fmt,
+    sync::atomic::{Atomic, Relaxed},
+};
 
 macro_rules! counters {
     ($($variant:ident => $name:literal,)*) => {
@@ -37,75 +40,122 @@ counters! {
     NoMemoryErrors => "errors_no_memory",
     OtherErrors => "errors_other",
     PostErrors => "errors_post",
+    MrsInUse => "mrs_in_use",
 }
 
 static_assert!(ALL.len() <= bindings::RS_COUNTER_SLOTS as usize);
 
-/// The first of two counters in a row: for contexts, and for their bytes.
+/// Adds one, or an amount, to a [`Counter`]. Safe in any context.
+macro_rules! count {
+    ($counter:ident) => {
+        $crate::stats::count!($counter, 1)
+    };
+    ($counter:ident, $amount:expr) => {
+        $crate::stats::add::<{ $crate::stats::Counter::$counter as usize }>($amount)
+    };
+}
+pub(crate) use count;
+
+/// How a context moves its bytes.
 #[derive(Clone, Copy)]
 pub(crate) enum Strategy {
-    Single = Counter::SingleContexts as isize,
-    Multi = Counter::MultiContexts as isize,
-    Mr = Counter::MrContexts as isize,
-    Signature = Counter::SignatureContexts as isize,
+    Single,
+    Multi,
+    Mr,
+    Signature,
 }
 
 impl Strategy {
+    pub(crate) fn name(self) -> &'static CStr {
+        match self {
+            Self::Single => c"single",
+            Self::Multi => c"multi",
+            Self::Mr => c"mr",
+            Self::Signature => c"signature",
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn count(self, bytes: u32) {
-        // SAFETY: Both slots exist.
-        unsafe {
-            add::<0>(self as usize, 1);
-            add::<1>(self as usize, bytes);
+        macro_rules! both {
+            ($contexts:ident, $bytes:ident) => {{
+                count!($contexts);
+                count!($bytes, bytes.into());
+            }};
+        }
+        match self {
+            Self::Single => both!(SingleContexts, SingleBytes),
+            Self::Multi => both!(MultiContexts, MultiBytes),
+            Self::Mr => both!(MrContexts, MrBytes),
+            Self::Signature => both!(SignatureContexts, SignatureBytes),
         }
     }
 }
 
-/// # Safety
-///
-/// `slot + AFTER` must be a counter.
+/// `this_cpu_add()`, for [`count`].
 #[inline(always)]
-unsafe fn add<const AFTER: usize>(slot: usize, amount: u32) {
-    // SAFETY: This is `this_cpu_add()` on a slot that exists: one instruction, which no
-    // interrupt can split, on the copy that `gs` selects.
+pub(crate) fn add<const SLOT: usize>(amount: u64) {
+    const { assert!(SLOT < bindings::RS_COUNTER_SLOTS as usize) };
+    // SAFETY: The slot exists. This is one instruction, which no interrupt can split, on the copy
+    // that `gs` selects.
     #[cfg(all(CONFIG_X86_64, CONFIG_SMP, not(CONFIG_UML)))]
     unsafe {
         core::arch::asm!(
-            "add qword ptr gs:[{counters} + 8 * {after} + 8 * {slot}], {amount}",
+            "add qword ptr gs:[rip + {counters} + 8 * {slot}], {amount}",
             counters = sym bindings::rs_counters,
-            after = const AFTER,
-            slot = in(reg) slot,
-            amount = in(reg) u64::from(amount),
+            slot = const SLOT,
+            amount = in(reg) amount,
             options(nostack, nomem),
         );
     }
     // SAFETY: The slot exists.
     #[cfg(not(all(CONFIG_X86_64, CONFIG_SMP, not(CONFIG_UML))))]
     unsafe {
-        bindings::rs_counter_add(slot + AFTER, amount.into());
+        bindings::rs_counter_add(SLOT, amount);
     }
 }
 
-impl Counter {
-    /// Safe in any context.
-    #[inline(always)]
-    pub(crate) fn add(self, amount: u32) {
-        // SAFETY: The slot exists.
-        unsafe { add::<0>(self as usize, amount) }
+/// Counts a failed initialisation by its cause.
+#[cold]
+pub(crate) fn failure(error: Error) {
+    match error {
+        EINVAL | EOPNOTSUPP => count!(InvalidErrors),
+        EMSGSIZE | E2BIG => count!(TooBigErrors),
+        EAGAIN => count!(NoMrErrors),
+        ENOMEM => count!(NoMemoryErrors),
+        _ => count!(OtherErrors),
     }
+}
 
-    /// Counts a failed initialisation by its cause.
-    #[cold]
-    pub(crate) fn failure(error: Error) {
-        match error {
-            EINVAL | EOPNOTSUPP => Self::InvalidErrors,
-            EMSGSIZE | E2BIG => Self::TooBigErrors,
-            EAGAIN => Self::NoMrErrors,
-            ENOMEM => Self::NoMemoryErrors,
-            _ => Self::OtherErrors,
-        }
-        .add(1);
+/// The most MRs that any one QP has had out. A peak of the total would take a word that every CPU
+/// writes on every I/O; this one is written only when it rises.
+static QP_MRS_PEAK: Atomic<c_int> = Atomic::new(0);
+
+/// Counts an MR that left its pool, after which its QP has `used` out.
+#[inline(always)]
+pub(crate) fn mr_taken(used: c_int) {
+    count!(MrsInUse);
+    // SAFETY: This is `READ_ONCE()` of a static, which `load` would call C for.
+    if used > unsafe { QP_MRS_PEAK.as_ptr().read_volatile() } {
+        raise_peak(used);
     }
+}
+
+#[cold]
+#[inline(never)]
+fn raise_peak(used: c_int) {
+    let mut peak = QP_MRS_PEAK.load(Relaxed);
+    while peak < used {
+        peak = QP_MRS_PEAK
+            .cmpxchg(peak, used, Relaxed)
+            .map_or_else(|now| now, |_| used);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn mr_returned() {
+    // This is -1: only the sum over all CPUs means anything.
+    count!(MrsInUse, u64::MAX);
 }
 
 /// The contents of the file.
@@ -116,7 +166,9 @@ impl debugfs::Writer for Stats {
         ALL.iter().try_for_each(|&(counter, name)| {
             // SAFETY: The slot exists.
             let sum = unsafe { bindings::rs_counter_sum(counter as usize) };
-            writeln!(f, "{name} {sum}")
-        })
+            // `mrs_in_use` dips below zero if a sum sees an MR's return and misses its taking.
+            writeln!(f, "{name} {}", (sum as i64).max(0))
+        })?;
+        writeln!(f, "qp_mrs_peak {}", QP_MRS_PEAK.load(Relaxed))
     }
 }

@@ -22,8 +22,7 @@ pub use mr::{Mr, MrShape};
 pub(crate) use mr::{MrScratch, ScratchAllocation, StagedRange};
 pub use qp::Qp;
 
-use crate::bindings::dma_data_direction;
-use kernel::prelude::*;
+use crate::{bindings::dma_data_direction, compat, prelude::*};
 
 /// Which way the bytes of a transfer travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,8 +38,8 @@ impl Direction {
     #[inline]
     pub(crate) fn from_raw(raw: dma_data_direction) -> Result<Self> {
         match raw {
-            dma_data_direction::DMA_TO_DEVICE => Ok(Self::Write),
-            dma_data_direction::DMA_FROM_DEVICE => Ok(Self::Read),
+            compat::DMA_TO_DEVICE => Ok(Self::Write),
+            compat::DMA_FROM_DEVICE => Ok(Self::Read),
             _ => Err(EINVAL),
         }
     }
@@ -48,8 +47,8 @@ impl Direction {
     #[inline]
     pub(crate) fn as_raw(self) -> dma_data_direction {
         match self {
-            Self::Write => dma_data_direction::DMA_TO_DEVICE,
-            Self::Read => dma_data_direction::DMA_FROM_DEVICE,
+            Self::Write => compat::DMA_TO_DEVICE,
+            Self::Read => compat::DMA_FROM_DEVICE,
         }
     }
 }

@@ -1,218 +1,149 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The functions of `<rdma/rw.h>` that initialise a context.
-//!
-//! Two of them choose between a short cut and the whole procedure. Both ways keep the export's
-//! signature, so that passing the call on is a jump. How they are split is what measured best.
 
 use super::count_or_errno;
 use crate::{
     bindings::{
         bio_vec, bvec_iter, dma_data_direction, ib_qp, ib_sig_attrs, rdma_rw_ctx, scatterlist,
     },
+    compat::bvec_offset,
+    prelude::*,
     rw::{Bvecs, RawCtx, Request, SgList},
     verbs::{Direction, Qp},
 };
-use kernel::prelude::*;
 
 #[inline(always)]
-fn request(dir: dma_data_direction, remote_addr: u64, rkey: u32) -> Result<Request> {
-    Ok(Request::new(Direction::from_raw(dir)?, remote_addr, rkey))
+fn request(dir: dma_data_direction, remote_addr: u64, rkey: u32) -> Option<Request> {
+    Some(Request::new(
+        Direction::from_raw(dir).ok()?,
+        remote_addr,
+        rkey,
+    ))
 }
 
-/// # Safety
+/// Defines an export that tries a short cut for a list of one entry, before the whole procedure.
 ///
-/// As for [`RawCtx::from_raw`], [`Qp::from_raw`], [`SgList::from_raw`] and [`RawCtx::init_sg`].
-#[no_mangle]
-unsafe extern "C" fn rs_rdma_rw_ctx_init(
-    ctx: *mut rdma_rw_ctx,
-    qp: *mut ib_qp,
-    port_num: u32,
-    sg: *mut scatterlist,
-    sg_cnt: u32,
-    sg_offset: u32,
-    remote_addr: u64,
-    rkey: u32,
-    dir: dma_data_direction,
-) -> c_int {
-    // SAFETY: The same requirements.
-    unsafe {
-        if sg_cnt == 1 {
-            init_one_entry(
-                ctx,
-                qp,
-                port_num,
-                sg,
-                sg_cnt,
-                sg_offset,
-                remote_addr,
-                rkey,
-                dir,
-            )
-        } else {
-            init_in_full(
-                ctx,
-                qp,
-                port_num,
-                sg,
-                sg_cnt,
-                sg_offset,
-                remote_addr,
-                rkey,
-                dir,
-            )
+/// The procedure is a function of its own, so that the short cut does not pay for its stack frame.
+/// It has a symbol so that it keeps the export's signature, which makes calling it a jump.
+macro_rules! export_with_short_cut {
+    (
+        $(#[$docs:meta])*
+        fn $export:ident($($argument:ident: $type:ty,)*);
+        if $is_one_entry:expr => $short_cut:block
+        else fn $full:ident $procedure:block
+    ) => {
+        $(#[$docs])*
+        #[no_mangle]
+        unsafe extern "C" fn $export($($argument: $type),*) -> c_int {
+            if $is_one_entry {
+                if let Some(result) = $short_cut {
+                    return result;
+                }
+            }
+            // SAFETY: The same requirements, and the short cut has changed nothing.
+            unsafe { $full($($argument),*) }
         }
-    }
+
+        $(#[$docs])*
+        #[no_mangle]
+        #[inline(never)]
+        unsafe extern "C" fn $full($($argument: $type),*) -> c_int {
+            count_or_errno($procedure)
+        }
+    };
 }
 
-/// # Safety
-///
-/// As for [`rs_rdma_rw_ctx_init`].
-#[inline(never)]
-unsafe extern "C" fn init_one_entry(
-    ctx: *mut rdma_rw_ctx,
-    qp: *mut ib_qp,
-    port_num: u32,
-    sg: *mut scatterlist,
-    sg_cnt: u32,
-    sg_offset: u32,
-    remote_addr: u64,
-    rkey: u32,
-    dir: dma_data_direction,
-) -> c_int {
-    // SAFETY: The caller promises what each call needs.
-    unsafe {
-        let range = || SgList::from_raw(sg, sg_cnt).ok()?.only_range();
-        if let (true, Ok(request)) = (sg_offset == 0, request(dir, remote_addr, rkey)) {
-            if let Some(result) =
-                RawCtx::from_raw(ctx).try_single(Qp::from_raw(qp), port_num, request, range)
-            {
-                return count_or_errno(result);
+export_with_short_cut! {
+    /// # Safety
+    ///
+    /// As for [`RawCtx::from_raw`], [`Qp::from_raw`], [`SgList::from_raw`] and
+    /// [`RawCtx::init_sg`].
+    fn rs_rdma_rw_ctx_init(
+        ctx: *mut rdma_rw_ctx,
+        qp: *mut ib_qp,
+        port_num: u32,
+        sg: *mut scatterlist,
+        sg_cnt: u32,
+        sg_offset: u32,
+        remote_addr: u64,
+        rkey: u32,
+        dir: dma_data_direction,
+    );
+    if sg_cnt == 1 => {
+        match request(dir, remote_addr, rkey) {
+            // SAFETY: The caller promises what each call needs.
+            Some(request) if sg_offset == 0 => unsafe {
+                RawCtx::from_raw(ctx).try_single(
+                    Qp::from_raw(qp),
+                    port_num,
+                    request,
+                    #[inline(always)]
+                    || SgList::from_raw(sg, sg_cnt).ok()?.only_range(),
+                    count_or_errno,
+                )
+            },
+            _ => None,
+        }
+    } else fn rs_init_any_sg {
+        // SAFETY: The caller promises what each call needs.
+        unsafe {
+            let ctx = RawCtx::from_raw(ctx);
+            match (request(dir, remote_addr, rkey), SgList::from_raw(sg, sg_cnt)) {
+                (Some(request), Ok(list)) => {
+                    ctx.init_sg(Qp::from_raw(qp), port_num, list, sg_offset, request)
+                }
+                (None, _) => Err(ctx.refuse(EINVAL)),
+                (_, Err(error)) => Err(ctx.refuse(error)),
             }
         }
-        init_in_full(
-            ctx,
-            qp,
-            port_num,
-            sg,
-            sg_cnt,
-            sg_offset,
-            remote_addr,
-            rkey,
-            dir,
-        )
     }
 }
 
-/// # Safety
-///
-/// As for [`rs_rdma_rw_ctx_init`].
-#[inline(never)]
-unsafe extern "C" fn init_in_full(
-    ctx: *mut rdma_rw_ctx,
-    qp: *mut ib_qp,
-    port_num: u32,
-    sg: *mut scatterlist,
-    sg_cnt: u32,
-    sg_offset: u32,
-    remote_addr: u64,
-    rkey: u32,
-    dir: dma_data_direction,
-) -> c_int {
-    // SAFETY: The caller promises what each call needs.
-    count_or_errno(unsafe {
-        let (ctx, qp) = (RawCtx::from_raw(ctx), Qp::from_raw(qp));
-        let refuse = |error| ctx.refuse(error);
-        request(dir, remote_addr, rkey)
-            .map_err(refuse)
-            .and_then(|request| {
-                let list = SgList::from_raw(sg, sg_cnt).map_err(refuse)?;
-                ctx.init_sg(qp, port_num, list, sg_offset, request)
-            })
-    })
-}
-
-/// # Safety
-///
-/// As for [`RawCtx::from_raw`], [`Qp::from_raw`], [`Bvecs::from_raw`] and [`RawCtx::init_bvec`].
-#[no_mangle]
-unsafe extern "C" fn rs_rdma_rw_ctx_init_bvec(
-    ctx: *mut rdma_rw_ctx,
-    qp: *mut ib_qp,
-    port_num: u32,
-    bvecs: *const bio_vec,
-    nr_bvec: u32,
-    iter: bvec_iter,
-    remote_addr: u64,
-    rkey: u32,
-    dir: dma_data_direction,
-) -> c_int {
-    // SAFETY: The caller promises what each call needs.
-    unsafe {
-        if nr_bvec != 1 {
-            return init_bvec_in_full(
-                ctx,
-                qp,
-                port_num,
-                bvecs,
-                nr_bvec,
-                iter,
-                remote_addr,
-                rkey,
-                dir,
-            );
+export_with_short_cut! {
+    /// # Safety
+    ///
+    /// As for [`RawCtx::from_raw`], [`Qp::from_raw`], [`Bvecs::from_raw`] and
+    /// [`RawCtx::init_bvec`].
+    fn rs_rdma_rw_ctx_init_bvec(
+        ctx: *mut rdma_rw_ctx,
+        qp: *mut ib_qp,
+        port_num: u32,
+        bvecs: *const bio_vec,
+        nr_bvec: u32,
+        iter: bvec_iter,
+        remote_addr: u64,
+        rkey: u32,
+        dir: dma_data_direction,
+    );
+    if nr_bvec == 1 => {
+        match request(dir, remote_addr, rkey) {
+            // SAFETY: The caller promises what each call needs.
+            Some(request) if iter.bi_idx == 0 && bvec_offset(&iter) == 0 => unsafe {
+                RawCtx::from_raw(ctx).try_single(
+                    Qp::from_raw(qp),
+                    port_num,
+                    request,
+                    #[inline(always)]
+                    || Bvecs::from_raw(bvecs, nr_bvec, iter).ok()?.only_range(),
+                    count_or_errno,
+                )
+            },
+            _ => None,
         }
-        let range = || Bvecs::from_raw(bvecs, nr_bvec, iter).ok()?.only_range();
-        if let (true, Ok(request)) = (
-            iter.bi_idx == 0 && iter.bi_offset == 0,
-            request(dir, remote_addr, rkey),
-        ) {
-            if let Some(result) =
-                RawCtx::from_raw(ctx).try_single(Qp::from_raw(qp), port_num, request, range)
-            {
-                return count_or_errno(result);
+    } else fn rs_init_any_bvec {
+        // SAFETY: The caller promises what each call needs.
+        unsafe {
+            let ctx = RawCtx::from_raw(ctx);
+            match (request(dir, remote_addr, rkey), Bvecs::from_raw(bvecs, nr_bvec, iter)) {
+                (Some(request), Ok(bvecs)) => {
+                    ctx.init_bvec(Qp::from_raw(qp), port_num, bvecs, request)
+                }
+                (None, _) => Err(ctx.refuse(EINVAL)),
+                (_, Err(error)) => Err(ctx.refuse(error)),
             }
         }
-        init_bvec_in_full(
-            ctx,
-            qp,
-            port_num,
-            bvecs,
-            nr_bvec,
-            iter,
-            remote_addr,
-            rkey,
-            dir,
-        )
     }
-}
-
-/// # Safety
-///
-/// As for [`rs_rdma_rw_ctx_init_bvec`].
-#[inline(never)]
-unsafe extern "C" fn init_bvec_in_full(
-    ctx: *mut rdma_rw_ctx,
-    qp: *mut ib_qp,
-    port_num: u32,
-    bvecs: *const bio_vec,
-    nr_bvec: u32,
-    iter: bvec_iter,
-    remote_addr: u64,
-    rkey: u32,
-    dir: dma_data_direction,
-) -> c_int {
-    // SAFETY: The caller promises what each call needs.
-    count_or_errno(unsafe {
-        let (ctx, qp) = (RawCtx::from_raw(ctx), Qp::from_raw(qp));
-        let refuse = |error| ctx.refuse(error);
-        request(dir, remote_addr, rkey)
-            .map_err(refuse)
-            .and_then(|request| {
-                let bvecs = Bvecs::from_raw(bvecs, nr_bvec, iter).map_err(refuse)?;
-                ctx.init_bvec(qp, port_num, bvecs, request)
-            })
-    })
 }
 
 /// # Safety
@@ -241,7 +172,7 @@ unsafe extern "C" fn rs_rdma_rw_ctx_signature_init(
                 SgList::from_raw(sg, sg_cnt)?,
                 protection.transpose()?,
                 sig_attrs.as_ref().ok_or(EINVAL)?,
-                request(dir, remote_addr, rkey)?,
+                request(dir, remote_addr, rkey).ok_or(EINVAL)?,
             ))
         };
         match arguments() {

@@ -5,10 +5,11 @@
 use crate::{
     bindings::{self, ib_mr, ib_mr_type, ib_qp, list_head},
     mr_pool::MrPool,
+    prelude::*,
     verbs::{MrShape, Qp},
 };
 use core::ptr::{self, NonNull};
-use kernel::{error::from_result, prelude::*};
+use kernel::error::from_result;
 
 /// # Safety
 ///

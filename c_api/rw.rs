@@ -11,11 +11,11 @@ use crate::{
         self, bio_vec, dma_data_direction, ib_cqe, ib_device, ib_qp, ib_send_wr, rdma_rw_ctx,
         scatterlist,
     },
+    prelude::*,
     rw::{Provision, RawCtx},
     verbs::{Device, Qp},
 };
 use core::ptr::{self, NonNull};
-use kernel::prelude::*;
 
 /// # Safety
 ///

@@ -2,7 +2,8 @@
 
 //! Memory for bulk data.
 
-use kernel::{page::PAGE_SIZE, prelude::*};
+use crate::prelude::*;
+use kernel::page::PAGE_SIZE;
 
 /// The first `len` bytes of a page. kmalloc aligns a block of this size to it.
 struct Chunk {

@@ -5,9 +5,9 @@
 use super::{queues::Queues, tag::Tag};
 use crate::{
     bindings::{self, ib_cqe, ib_reg_wr, ib_send_wr, ib_sge},
+    prelude::*,
     verbs::Mr,
 };
-use kernel::prelude::*;
 
 /// Room for a connection's longest chain, so that invalidating never has to allocate.
 ///

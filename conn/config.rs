@@ -4,11 +4,13 @@
 
 use crate::{
     bindings,
+    compat::limit,
+    prelude::*,
     rw::{self, Policy, Provision},
     verbs::{Direction, Port},
 };
 use core::ops::RangeInclusive;
-use kernel::{page::PAGE_SIZE, prelude::*, sizes::SZ_1M};
+use kernel::{page::PAGE_SIZE, sizes::SZ_1M};
 
 /// More SGEs would make every entry of a hardware send queue larger.
 const MAX_SGES: u32 = 16;
@@ -118,15 +120,17 @@ impl Limits {
         let extensions = bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64;
         let registers = device.device_cap_flags & extensions != 0;
         // Both queues share one CQ, and each keeps an entry for draining.
-        let queue = device.max_qp_wr.min(device.max_cqe / 2).saturating_sub(1);
-        let send_sges = device.max_send_sge.min(MAX_SGES);
+        let queue = limit(device.max_qp_wr)
+            .min(limit(device.max_cqe) / 2)
+            .saturating_sub(1);
+        let send_sges = limit(device.max_send_sge).min(MAX_SGES);
         Self {
             send_queue: queue,
             receives: queue,
-            mrs: device.max_mr,
+            mrs: limit(device.max_mr),
             mr_depth: Provision::new(port).mr_depth() * u32::from(registers),
             send_sges,
-            read_sges: send_sges.min(device.max_sge_rd),
+            read_sges: send_sges.min(limit(device.max_sge_rd)),
             responder_resources: device.max_qp_rd_atom.try_into().unwrap_or(u8::MAX),
             initiator_depth: device.max_qp_init_rd_atom.try_into().unwrap_or(u8::MAX),
             policy: Policy {

@@ -2,9 +2,9 @@
 
 //! One time-out across several waits.
 
+use crate::{compat::SpinLockIrqGuard, prelude::*};
 use kernel::{
-    prelude::*,
-    sync::{CondVar, CondVarTimeoutResult, SpinLockIrqGuard},
+    sync::{CondVar, CondVarTimeoutResult},
     time::{msecs_to_jiffies, Delta, Instant, Monotonic},
 };
 
@@ -28,7 +28,8 @@ impl Deadline {
 
     /// Rounded up, and at most what the kernel takes for a finite time.
     pub(super) fn millis_left(self) -> u32 {
-        self.left().as_millis_ceil().min(i32::MAX.into()) as u32
+        let millis = self.left().as_nanos().unsigned_abs().div_ceil(1_000_000);
+        millis.min(i32::MAX as u64) as u32
     }
 
     /// Sleeps once. Fails with `ETIMEDOUT` if no time is left, and with `EINTR` on a signal.

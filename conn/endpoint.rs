@@ -8,9 +8,12 @@ use super::{
     shared::{Offer, Shared, Stage},
     Config, Connection, Limits,
 };
-use crate::verbs::cm::{Call, Terms};
+use crate::{
+    prelude::*,
+    verbs::cm::{Call, Terms},
+};
 use core::net::SocketAddr;
-use kernel::{prelude::*, sync::Arc, time::Delta};
+use kernel::{sync::Arc, time::Delta};
 
 /// Closes the connection when it is dropped.
 pub(super) struct Owner {

@@ -18,11 +18,12 @@ use super::{
     Access, Buffer, Config, Limits, Region, Usage,
 };
 use crate::{
+    prelude::*,
     rw::Request,
     verbs::{cq::Completion, Direction},
 };
 use core::mem;
-use kernel::{prelude::*, sync::Arc};
+use kernel::sync::Arc;
 
 /// # Invariants
 ///

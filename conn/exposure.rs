@@ -11,9 +11,11 @@ use super::{
 use crate::{
     bindings,
     mr_pool::{MrLease, MrPool},
+    prelude::*,
+    trace::{self, Invalidation},
     verbs::{Direction, Mr, MrScratch},
 };
-use kernel::{prelude::*, sync::Arc};
+use kernel::sync::Arc;
 
 struct Window {
     /// Borrows from [`Exposure::queues`], not for ever.
@@ -123,6 +125,7 @@ impl Exposure {
         self.phase = Phase::Registering;
         for window in self.windows.iter_mut() {
             window.may_be_valid = true;
+            trace::register(&window.mr, access);
             chain.register(&window.mr, window.key, access)?;
         }
         Ok(self.windows.len())
@@ -132,6 +135,7 @@ impl Exposure {
     pub(super) fn invalidate(&self, chain: &mut Chain) -> Result<usize> {
         let mut valid = self.windows.iter().filter(|window| window.may_be_valid);
         valid.try_fold(0, |count, window| {
+            trace::invalidate(&window.mr, Invalidation::Local);
             chain.invalidate(window.key).map(|()| count + 1)
         })
     }
@@ -142,6 +146,7 @@ impl Exposure {
         let Some(window) = valid.find(|window| window.key == key) else {
             return false;
         };
+        trace::invalidate(&window.mr, Invalidation::ByPeer);
         // Any earlier, a peer that guessed the key could have come before the REG_MR.
         window.may_be_valid = self.phase != Phase::Registered;
         true

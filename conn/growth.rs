@@ -3,8 +3,8 @@
 //! The size of a pool. Callers ask for more MRs, and the connection's worker allocates them.
 
 use super::queues::{Pool, Queues};
+use crate::prelude::*;
 use core::ops::RangeInclusive;
-use kernel::prelude::*;
 
 pub(super) struct Growth {
     pub(super) size: u32,

@@ -3,7 +3,8 @@
 //! Claims on a buffer that the connection holds.
 
 use super::{deadline::Deadline, shared::Shared, Buffer};
-use kernel::{prelude::*, sync::Arc, time::Delta};
+use crate::prelude::*;
+use kernel::{sync::Arc, time::Delta};
 
 /// Memory that one side has registered, as the other addresses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,11 +8,14 @@ use super::{
     runtime::{self, ModulePin},
     Config, Connection, Endpoint,
 };
-use crate::verbs::cm::{CmEvent, CmHandler, CmId};
+use crate::{
+    compat::{new_spinlock_irq, SpinLockIrq},
+    prelude::*,
+    verbs::cm::{CmEvent, CmHandler, CmId},
+};
 use core::{mem, net::SocketAddr};
 use kernel::{
-    prelude::*,
-    sync::{new_condvar, new_mutex, new_spinlock_irq, Arc, CondVar, Mutex, SpinLockIrq},
+    sync::{new_condvar, new_mutex, Arc, CondVar, Mutex},
     time::Delta,
     workqueue::{impl_has_work, new_work, Work, WorkItem},
 };

@@ -5,11 +5,12 @@
 use super::{queues::Domain, Buffer};
 use crate::{
     bindings::{self, ib_sge, scatterlist},
+    prelude::*,
     rw::SgList,
     verbs::{Direction, Qp},
 };
 use core::mem;
-use kernel::{error::to_result, page::PAGE_SIZE, prelude::*, sync::Arc};
+use kernel::{error::to_result, page::PAGE_SIZE, sync::Arc};
 
 /// The longest cache line of any architecture. Less could share a line with another mapping.
 const MIN_ALLOCATION: usize = 256;
@@ -146,13 +147,13 @@ pub(super) struct MappedMessage {
 
 impl MappedMessage {
     pub(super) fn outgoing(domain: &Arc<Domain>, message: &[u8]) -> Result<Self> {
-        let mut bytes = KVec::zeroed(message.len().max(MIN_ALLOCATION), GFP_KERNEL)?;
+        let mut bytes = KVec::from_elem(0, message.len().max(MIN_ALLOCATION), GFP_KERNEL)?;
         bytes[..message.len()].copy_from_slice(message);
         Self::new(domain, bytes, message.len(), Direction::Write)
     }
 
     pub(super) fn incoming(domain: &Arc<Domain>, len: usize) -> Result<Self> {
-        let bytes = KVec::zeroed(len.max(MIN_ALLOCATION), GFP_KERNEL)?;
+        let bytes = KVec::from_elem(0, len.max(MIN_ALLOCATION), GFP_KERNEL)?;
         Self::new(domain, bytes, len, Direction::Read)
     }
 

@@ -6,9 +6,10 @@ use super::{shared::Shared, Config, Limits};
 use crate::{
     bindings,
     mr_pool::MrPool,
+    prelude::*,
     verbs::{cm::CmId, cq::Cq, pd::Pd, Device, MrShape, Qp},
 };
-use kernel::{error::to_result, prelude::*, sync::Arc, types::Opaque};
+use kernel::{error::to_result, sync::Arc, types::Opaque};
 
 pub(super) type Cm = CmId<Shared>;
 

@@ -3,9 +3,9 @@
 //! The receive queue: a ring that completes in order, and is refilled as messages are taken.
 
 use super::{mapping::MappedMessage, queues::Queues, tag::Tag};
-use crate::bindings;
+use crate::{bindings, prelude::*};
 use core::{mem, ops::Deref};
-use kernel::{error::to_result, prelude::*};
+use kernel::error::to_result;
 
 /// A received message. It dereferences to its bytes.
 pub struct Message {

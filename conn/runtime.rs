@@ -2,9 +2,11 @@
 
 //! What connections need of the module: a workqueue, and that it stays loaded.
 
-use crate::bindings::{self, workqueue_struct};
-use kernel::{
+use crate::{
+    bindings::{self, workqueue_struct},
     prelude::*,
+};
+use kernel::{
     sync::atomic::{Atomic, Relaxed},
     workqueue::Queue,
 };

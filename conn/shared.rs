@@ -12,14 +12,17 @@ use super::{
     queues::{Cm, Pool},
     runtime, Config, Limits,
 };
-use crate::verbs::{
-    cm::{Call, CmEvent, CmHandler, Terms},
-    cq::{Completion, CqHandler, FLUSHED},
+use crate::{
+    compat::{new_spinlock_irq, SpinLockIrq},
+    prelude::*,
+    verbs::{
+        cm::{Call, CmEvent, CmHandler, Terms},
+        cq::{Completion, CqHandler, FLUSHED},
+    },
 };
 use core::mem;
 use kernel::{
-    prelude::*,
-    sync::{new_condvar, new_mutex, new_spinlock_irq, Arc, CondVar, Mutex, SpinLockIrq, UniqueArc},
+    sync::{new_condvar, new_mutex, Arc, CondVar, Mutex, UniqueArc},
     workqueue::{impl_has_work, new_work, Work, WorkItem},
 };
 

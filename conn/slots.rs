@@ -5,9 +5,8 @@
 //! A handle is only an index into this table, so forgetting it releases nothing.
 
 use super::{exposure::Exposure, mapping::MappedMessage, transfer::Transfer, Buffer};
-use crate::verbs::cq::FLUSHED;
+use crate::{prelude::*, verbs::cq::FLUSHED};
 use core::mem;
-use kernel::prelude::*;
 
 pub(super) enum Work {
     Send {

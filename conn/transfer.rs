@@ -9,9 +9,12 @@ use super::{
     tag::Tag,
     Buffer,
 };
-use crate::rw::{Posting, RawCtx, Request};
+use crate::{
+    prelude::*,
+    rw::{Posting, RawCtx, Request},
+};
 use core::ptr;
-use kernel::{prelude::*, sync::Arc};
+use kernel::sync::Arc;
 
 /// # Invariants
 ///
@@ -73,10 +76,11 @@ impl Transfer {
                 set_cqe(&mut *wr, inner);
                 wr = (*wr).next;
             }
-            queues
+            let posted = queues
                 .qp()
                 .post_send(first)
-                .map_err(|refusal| refusal.error)
+                .map_err(|refusal| refusal.error);
+            posted.inspect_err(|&error| RawCtx::post_failed(&*self.context, error))
         }
     }
 

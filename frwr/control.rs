@@ -16,12 +16,12 @@ use kernel::{
     ioctl::{_IO, _IOR, _IOW, _IOWR},
     iov::{IovIterDest, IovIterSource},
     miscdevice::{MiscDevice, MiscDeviceRegistration},
-    prelude::*,
     sync::{new_mutex, Mutex},
     task::Kuid,
     time::Delta,
     uaccess::UserSlice,
 };
+use rdma_rw_rs::prelude::*;
 
 const MAGIC: u32 = 0xf7;
 const CONNECT: u32 = _IOW::<Connect>(MAGIC, 1);

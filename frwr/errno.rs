@@ -3,7 +3,7 @@
 //! The error numbers under which user space sees what went wrong on the wire.
 
 use crate::wire::WireError;
-use kernel::prelude::*;
+use rdma_rw_rs::prelude::*;
 
 impl From<WireError> for Error {
     fn from(error: WireError) -> Self {

@@ -12,8 +12,11 @@ use crate::{
     Memory, Plan,
 };
 use core::net::SocketAddr;
-use kernel::{prelude::*, time::Delta};
-use rdma_rw_rs::conn::{Connection, Endpoint, Message};
+use kernel::time::Delta;
+use rdma_rw_rs::{
+    conn::{Connection, Endpoint, Message},
+    prelude::*,
+};
 
 /// The longest Send in either direction, if the server agrees.
 const INLINE: usize = 4096;
@@ -91,7 +94,7 @@ impl Link {
             // All that a client may assume before the first reply.
             credits: 1,
             has_replied: false,
-            outgoing: KVec::zeroed(inline, GFP_KERNEL)?,
+            outgoing: KVec::from_elem(0, inline, GFP_KERNEL)?,
         })
     }
 

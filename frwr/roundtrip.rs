@@ -10,9 +10,13 @@ use crate::{
     Plan,
 };
 use core::net::SocketAddr;
-use kernel::{page::PAGE_SIZE, prelude::*, time::Delta};
-use rdma_rw_rs::conn::{
-    Access, Buffer, Config, Connection, Direction, Endpoint, Listener, Pending, Region, WaitError,
+use kernel::{page::PAGE_SIZE, time::Delta};
+use rdma_rw_rs::{
+    conn::{
+        Access, Buffer, Config, Connection, Direction, Endpoint, Listener, Pending, Region,
+        WaitError,
+    },
+    prelude::*,
 };
 
 const TIMEOUT: Delta = Delta::from_secs(60);

@@ -10,9 +10,9 @@ use crate::{
 };
 use kernel::{
     iov::{IovIterDest, IovIterSource},
-    prelude::*,
     str::CString,
 };
+use rdma_rw_rs::prelude::*;
 
 enum Stream {
     Download(Download),

@@ -16,10 +16,9 @@ use crate::{
 use core::mem;
 use kernel::{
     iov::{IovIterDest, IovIterSource},
-    prelude::*,
     sizes::SZ_32K,
 };
-use rdma_rw_rs::conn::Buffer;
+use rdma_rw_rs::{conn::Buffer, prelude::*};
 
 /// The most that one READDIR asks for.
 const LISTING_LEN: usize = SZ_32K;

@@ -14,11 +14,8 @@ use crate::{
     Memory, Plan,
 };
 use core::mem;
-use kernel::{
-    prelude::*,
-    time::{delay::fsleep, Delta, Instant, Monotonic},
-};
-use rdma_rw_rs::conn::Buffer;
+use kernel::time::{delay::fsleep, Delta, Instant, Monotonic};
+use rdma_rw_rs::{conn::Buffer, prelude::*};
 
 const RECONNECT_PAUSE: Delta = Delta::from_millis(200);
 /// How long a new connection has for its first reply; it doubles whenever that was too short.
@@ -132,7 +129,7 @@ impl Transport {
             procedure: arguments.procedure(),
             credential: self.settings.credential,
         };
-        let mut message = KVec::zeroed(rpcrdma::DEFAULT_INLINE, GFP_KERNEL)?;
+        let mut message = KVec::from_elem(0, rpcrdma::DEFAULT_INLINE, GFP_KERNEL)?;
         let mut out = Encoder::new(&mut message);
         header.encode(&mut out)?;
         arguments.encode(handle, &mut out)?;

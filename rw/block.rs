@@ -2,12 +2,11 @@
 
 //! A context's one allocation.
 
-use crate::bindings;
+use crate::{bindings, prelude::*};
 use core::{
     mem::ManuallyDrop,
     ptr::{self, NonNull},
 };
-use kernel::prelude::*;
 
 /// Uninitialised memory from `kmalloc()`, which unlike `vmalloc()` memory can be freed in any
 /// context. `KBox` does not fit: a block holds arrays of two types, whose lengths are not kept.

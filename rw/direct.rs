@@ -11,10 +11,12 @@ use super::{
 };
 use crate::{
     bindings::{ib_rdma_wr, ib_sge},
+    prelude::*,
     stats::Strategy,
 };
 use core::{mem::MaybeUninit, ptr, slice};
-use kernel::prelude::*;
+
+static_assert!(INLINE_SGES == 2);
 
 /// A transfer's SGEs, in the context itself if they are few, and otherwise in a block.
 ///
@@ -81,7 +83,7 @@ impl SgeList {
                 capacity.wrapping_sub(len),
             )
         };
-        len = len.wrapping_add(runs.fill(vacant, max_len, store)?);
+        len = len.wrapping_add(runs.fill_many(vacant, max_len, store)?);
         // INVARIANT: As above, and they start the block.
         Ok(Self {
             sges,
@@ -156,10 +158,6 @@ pub(super) unsafe fn link(job: &Job<'_>, list: SgeList) -> u32 {
     let state = job.state;
     // SAFETY: The job has the context to itself.
     let first = unsafe { &raw mut (*state).head.wr }.cast::<ib_rdma_wr>();
-    let bytes_of = |sges: &[ib_sge]| {
-        sges.iter()
-            .fold(0, |sum: u32, sge| sum.wrapping_add(sge.length))
-    };
 
     if list.spare.block.is_none() {
         // SAFETY: As above. An inline list is within the QP's limit.
@@ -168,31 +166,35 @@ pub(super) unsafe fn link(job: &Job<'_>, list: SgeList) -> u32 {
             (*state).kind = Kind::Inline;
             (*state).nr_ops = 1;
         }
-        if let [sge] = sges {
-            Strategy::Single.count(sge.length);
-        } else {
-            Strategy::Multi.count(bytes_of(sges));
+        match sges {
+            [first, second] => Strategy::Multi.count(first.length.wrapping_add(second.length)),
+            [only, ..] => Strategy::Single.count(only.length),
+            [] => (),
         }
         return 1;
     }
 
-    let (mut count, mut done) = (0u32, 0u32);
+    let max_sge = job.max_sge.get();
+    let (mut count, mut done, mut room) = (0u32, 0u32, 0u32);
     let (mut last, mut wr, mut vacant) = (first, first, list.spare.start.cast::<ib_rdma_wr>());
-    for chunk in sges.chunks(job.max_sge.get() as usize) {
-        let sg_list = list.sges.with_addr(chunk.as_ptr().addr());
-        let mut request = work_request::transfer(job.request, done, sg_list, chunk.len());
-        // The last link is set when the chain is asked for.
-        request.wr.next = vacant.cast();
-        // SAFETY: `for_requests` left room for a request for each chunk after the first.
-        unsafe { wr.write(request) };
-        (last, wr, vacant) = (wr, vacant, vacant.wrapping_add(1));
-        done = done.wrapping_add(bytes_of(chunk));
-        count = count.wrapping_add(1);
+    for sge in sges {
+        if room == 0 {
+            let sg_list = list.sges.with_addr(ptr::from_ref(sge).addr());
+            let mut request = work_request::transfer(job.request, done, sg_list, max_sge as usize);
+            // The last link is set when the chain is asked for.
+            request.wr.next = vacant.cast();
+            // SAFETY: `for_requests` left room for a request for each `max_sge` after the first.
+            unsafe { wr.write(request) };
+            (last, wr, vacant) = (wr, vacant, vacant.wrapping_add(1));
+            (count, room) = (count.wrapping_add(1), max_sge);
+        }
+        (done, room) = (done.wrapping_add(sge.length), room.wrapping_sub(1));
     }
     // From here the first request's `sg_list` owns the block.
     Block::into_raw(list.spare.block);
-    // SAFETY: The job has the context to itself.
+    // SAFETY: The job has the context to itself, and the list is not empty, so `last` is written.
     unsafe {
+        (*last).wr.num_sge = max_sge.wrapping_sub(room) as c_int;
         (*state).slots.last = last;
         (*state).kind = Kind::Spilled;
         (*state).nr_ops = count;

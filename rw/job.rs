@@ -15,11 +15,12 @@ use super::{
     Request,
 };
 use crate::{
-    stats::Counter,
+    prelude::*,
+    stats,
     verbs::{dma::DmaDevice, page::AddressSpace, Direction, Port, Qp},
 };
-use core::num::NonZeroU32;
-use kernel::{page::PAGE_SIZE, prelude::*};
+use core::{mem, num::NonZeroU32};
+use kernel::page::PAGE_SIZE;
 
 /// One call that initialises a context.
 ///
@@ -38,6 +39,8 @@ pub(super) struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
+    /// `None` if there is no such port, or the QP has no SGEs.
+    ///
     /// # Safety
     ///
     /// The caller must uphold the type invariant.
@@ -47,13 +50,13 @@ impl<'a> Job<'a> {
         qp: &'a Qp,
         port: u32,
         request: Request,
-    ) -> Result<Self> {
-        Ok(Self {
+    ) -> Option<Self> {
+        Some(Self {
             state,
             qp,
             request,
-            port: qp.device().port(port)?,
-            max_sge: NonZeroU32::new(qp.max_sge(request.direction)).ok_or(EINVAL)?,
+            port: qp.device().port(port).ok()?,
+            max_sge: NonZeroU32::new(qp.max_sge(request.direction))?,
         })
     }
 
@@ -101,29 +104,21 @@ impl<'a> Job<'a> {
         self.finish(wrs, Mapping::NONE)
     }
 
-    /// The commonest transfer, without the builders' loops. `None` if it is not that.
+    /// The commonest transfer, without the builders' loops: one range on a software device.
     #[inline(always)]
-    pub(super) fn try_single(
-        &self,
-        range: impl FnOnce() -> Option<Segment>,
-    ) -> Option<Result<u32>> {
-        if self.port.device().dma().is_some() {
-            return None;
-        }
-        let range =
-            range().filter(|range| plan::fits(self.request.remote_addr, range.len.get()))?;
+    pub(super) fn single(&self, range: Segment) -> Result<u32> {
         if self.requires_mr() {
             // A copy, so that only this branch has to put the job in memory.
-            let wrs = self.clone().single_with_mr(range);
-            return Some(wrs.and_then(|wrs| self.finish(wrs, Mapping::NONE)));
+            let job = self.clone();
+            return job.finish(job.single_with_mr(range)?, Mapping::NONE);
         }
         direct::single(self, range);
-        Some(self.finish(1, Mapping::NONE))
+        self.finish(1, Mapping::NONE)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn single_with_mr(&self, range: Segment) -> Result<u32> {
-        self.with_mrs(&mut range.into(), usize::MAX)
+        self.with_mrs(&range.into(), usize::MAX)
     }
 
     #[inline(never)]
@@ -159,7 +154,7 @@ impl<'a> Job<'a> {
             self.policy()
                 .mr_pays_past(self.is_read(), runs.remaining(), self.max_sge.get())
         {
-            if let Some(wrs) = self.with_optional_mrs(&mut runs.clone(), sges, max_len)? {
+            if let Some(wrs) = self.with_optional_mrs(runs, sges, max_len)? {
                 return Ok(wrs);
             }
         }
@@ -169,7 +164,7 @@ impl<'a> Job<'a> {
     #[inline(never)]
     fn with_optional_mrs<S: Source>(
         &self,
-        runs: &mut Merged<S>,
+        runs: &Merged<S>,
         sges: u32,
         max_len: u32,
     ) -> Result<Option<u32>> {
@@ -180,7 +175,7 @@ impl<'a> Job<'a> {
         let max_mrs = runs.remaining().div_ceil(self.mr_depth().max(1) as usize);
         match self.with_mrs(runs, max_mrs) {
             Err(EAGAIN | E2BIG | EOPNOTSUPP) => {
-                Counter::MrFallbacks.add(1);
+                stats::count!(MrFallbacks);
                 Ok(None)
             }
             result => result.map(Some),
@@ -250,20 +245,17 @@ impl<'a> Job<'a> {
             steps * size_of::<Step>()
         })?;
         let ranges = sges.as_raw();
-        let spare = sges.into_spare();
+        let mut spare = sges.into_spare();
         // SAFETY: As for the direct case; `spare` keeps the SGEs, and is dropped after `mapped`.
         unsafe {
             let mapped = Mapped::ranges(device, dma, ranges, direction)?;
-            let leases = registered::load(
-                self,
-                &mut Merged::new((*ranges).iter(), 0, u32::MAX)?,
-                usize::MAX,
-            )?;
-            let room = Room::new(leases.len(), &spare)?;
-            self.finish(
-                registered::link(self, leases, room, spare, None),
-                mapped.keep(),
-            )
+            let runs = &Merged::new((*ranges).iter(), 0, u32::MAX)?;
+            let wrs = registered::load(self, runs, usize::MAX, |leases| {
+                let room = Room::new(leases.len(), &spare)?;
+                let spare = mem::replace(&mut spare, Spare::NONE);
+                Ok(registered::link(self, leases, room, spare, None))
+            })?;
+            self.finish(wrs, mapped.keep())
         }
     }
 
@@ -274,12 +266,19 @@ impl<'a> Job<'a> {
         Ok(unsafe { direct::link(self, sges) })
     }
 
-    #[inline(always)]
-    fn with_mrs<S: Source>(&self, runs: &mut Merged<S>, max_mrs: usize) -> Result<u32> {
-        let leases = registered::load(self, runs, max_mrs)?;
-        let room = Room::new(leases.len(), &Spare::NONE)?;
-        // SAFETY: The room was just made for these leases, and the callers bound the runs.
-        Ok(unsafe { registered::link(self, leases, room, Spare::NONE, None) })
+    #[inline(never)]
+    fn with_mrs<S: Source>(&self, runs: &Merged<S>, max_mrs: usize) -> Result<u32> {
+        registered::load(
+            self,
+            runs,
+            max_mrs,
+            #[inline(always)]
+            |leases| {
+                let room = Room::new(leases.len(), &Spare::NONE)?;
+                // SAFETY: The room was just made for these leases, and the callers bound the runs.
+                Ok(unsafe { registered::link(self, leases, room, Spare::NONE, None) })
+            },
+        )
     }
 }
 

@@ -10,11 +10,12 @@ use super::{
 };
 use crate::{
     bindings::{self, ib_sge, scatterlist},
-    stats::Counter,
+    prelude::*,
+    stats,
     verbs::{dma::DmaDevice, Device, Direction},
 };
 use core::{mem::ManuallyDrop, ptr, slice};
-use kernel::{error::to_result, prelude::*};
+use kernel::error::to_result;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
@@ -285,7 +286,7 @@ impl<'a> Mapped<'a> {
         }
         let reserved = lines_up(runs.clone())?.then(|| dma.reserve_iova(first.address, bytes));
         let Some(state) = reserved.flatten() else {
-            Counter::IovaFallbacks.add(1);
+            stats::count!(IovaFallbacks);
             return Ok(None);
         };
         let sge = ib_sge {
@@ -315,7 +316,7 @@ impl<'a> Mapped<'a> {
             }
             dma.sync_iova(&mut (*slots).state, bytes)?;
         }
-        Counter::IovaMappings.add(1);
+        stats::count!(IovaMappings);
         Ok(Some(mapped))
     }
 

@@ -7,11 +7,11 @@ use super::{
     plan::{self, Policy},
 };
 use crate::{
-    bindings,
+    bindings, compat,
     mr_pool::MrPool,
+    prelude::*,
     verbs::{AtLoad, Device, MrShape, Port, Qp},
 };
-use kernel::prelude::*;
 
 static IB_CORE_FORCES_MR: AtLoad<bool> = AtLoad::new(false);
 
@@ -113,7 +113,7 @@ impl<'a> Provision<'a> {
         self.policy.mr_factor(
             pages,
             attributes.max_fast_reg_page_list_len,
-            attributes.max_sge_rd,
+            compat::limit(attributes.max_sge_rd),
         )
     }
 
@@ -126,7 +126,11 @@ impl<'a> Provision<'a> {
     /// with `E2BIG` if the device has none that long.
     pub fn send_queue_size(&self, own_wrs: u32, contexts: u32) -> Result<u32> {
         match self.send_wrs(contexts).saturating_add(own_wrs) {
-            size if size < u32::MAX && size <= self.device.attributes().max_qp_wr => Ok(size),
+            size if size < u32::MAX
+                && size <= compat::limit(self.device.attributes().max_qp_wr) =>
+            {
+                Ok(size)
+            }
             _ => Err(E2BIG),
         }
     }

@@ -12,12 +12,12 @@ use super::{
 };
 use crate::{
     bindings::{self, ib_send_wr},
-    mr_pool::{MrLeases, MrPool},
+    mr_pool::{MrLease, MrLeases, MrPool},
+    prelude::*,
     stats::Strategy,
     verbs::{Device, Direction, Mr, MrScratch, Qp, StagedRange},
 };
 use core::{mem::ManuallyDrop, num::NonZeroU32, ptr::NonNull, slice};
-use kernel::prelude::*;
 
 static_assert!(super::plan::MAX_MR_DEPTH as usize == MrScratch::DEPTH);
 
@@ -42,44 +42,72 @@ pub(super) struct Registered {
     forced: bool,
 }
 
-/// Leases MRs, at most `max_mrs`, and loads the runs into them.
+/// Leases MRs, at most `max_mrs`, loads the runs into them, and passes them to `build`.
 ///
 /// Fails with `EAGAIN` if the pool is short of MRs now, and with `E2BIG` if it always will be.
 #[inline(always)]
 pub(super) fn load<'a, S: Source>(
     job: &Job<'a>,
-    runs: &mut Merged<S>,
+    runs: &Merged<S>,
     max_mrs: usize,
-) -> Result<MrLeases<'a>> {
+    build: impl FnOnce(MrLeases<'a>) -> Result<u32>,
+) -> Result<u32> {
     let depth = NonZeroU32::new(job.mr_depth()).ok_or(EOPNOTSUPP)?;
     let pool = MrPool::rdma(job.qp);
-    let mut leases = MrLeases::new(pool);
-    let mut by_pages = false;
+    let Some(first) = pool.take() else {
+        return Err(shortage(pool, 0, runs.clone(), depth, false));
+    };
+    // Most transfers take one MR. For them, `build` is compiled without its loop.
+    let rest = load_by_entries(&first, runs.clone(), depth)?;
+    if rest.as_ref().is_some_and(|rest| rest.peek().is_none()) {
+        return build(first.into());
+    }
+    build(load_more(first, (runs.clone(), rest), depth, max_mrs)?)
+}
+
+/// Returns the runs that are left, or `None` if the MR turns out to count pages.
+#[inline(always)]
+fn load_by_entries<S: Source>(
+    mr: &Mr,
+    mut runs: Merged<S>,
+    depth: NonZeroU32,
+) -> Result<Option<Merged<S>>> {
+    let mut staged = MrScratch::lock();
+    let window = runs.window_by_entries(staged.entries(depth.get() as usize), StagedRange::set)?;
+    Ok(map(mr, &mut staged, window).is_ok().then_some(runs))
+}
+
+/// Goes on after [`load_by_entries`] of `runs` into `first` has given `rest`.
+#[inline(never)]
+fn load_more<S: Source>(
+    first: MrLease<'_>,
+    (mut runs, mut rest): (Merged<S>, Option<Merged<S>>),
+    depth: NonZeroU32,
+    max_mrs: usize,
+) -> Result<MrLeases<'_>> {
+    let (pool, mut leases) = (first.pool(), MrLeases::from(first));
     loop {
-        let taken = leases.len();
-        let Some(mr) = leases.add() else {
-            return Err(shortage(pool, taken, runs.clone(), depth, by_pages));
-        };
-        let mut staged = MrScratch::lock();
-        if !by_pages {
-            let before = runs.clone();
-            let window =
-                runs.window_by_entries(staged.entries(depth.get() as usize), StagedRange::set)?;
-            if map(mr, &mut staged, window).is_err() {
-                (*runs, by_pages) = (before, true);
-            }
+        let by_pages = rest.is_none();
+        if let Some(rest) = rest.take() {
+            runs = rest;
+        } else {
+            let mut staged = MrScratch::lock();
+            let slots = staged.entries(depth.get() as usize);
+            let window = runs.window_by_pages(slots, StagedRange::set)?;
+            map(leases.last().ok_or(EINVAL)?, &mut staged, window)?;
         }
-        if by_pages {
-            let window =
-                runs.window_by_pages(staged.entries(depth.get() as usize), StagedRange::set)?;
-            map(mr, &mut staged, window)?;
-        }
-        drop(staged);
         if runs.peek().is_none() {
             return Ok(leases);
         }
-        if leases.len() >= max_mrs {
+        let taken = leases.len();
+        if taken >= max_mrs {
             return Err(E2BIG);
+        }
+        let Some(mr) = leases.add() else {
+            return Err(shortage(pool, taken, runs, depth, by_pages));
+        };
+        if !by_pages {
+            rest = load_by_entries(mr, runs.clone(), depth)?;
         }
     }
 }
@@ -238,6 +266,22 @@ impl Registered {
             first = step.arm(posting, forced);
         }
         NonNull::new(first)
+    }
+
+    /// How the context moves its bytes, and how many.
+    pub(super) fn describe(&mut self) -> ((Strategy, Direction), u32) {
+        let strategy = if self.integrity {
+            Strategy::Signature
+        } else {
+            Strategy::Mr
+        };
+        let how = (strategy, self.direction);
+        (how, self.steps().iter().map(Step::len).sum())
+    }
+
+    /// Fires the events of the chain that [`Self::arm`] made, and returns its length.
+    pub(super) fn trace_steps(&mut self) -> u32 {
+        self.steps().iter().map(Step::trace).sum()
     }
 
     /// After a [`Posting::Certain`] that stopped at `rejected`, takes back what did not happen.

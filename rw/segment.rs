@@ -9,8 +9,9 @@ mod window;
 
 pub(crate) use window::Window;
 
+use crate::prelude::*;
 use core::num::NonZeroU32;
-use kernel::{page::PAGE_SIZE, prelude::*};
+use kernel::page::PAGE_SIZE;
 
 const PAGE: u64 = PAGE_SIZE as u64;
 
@@ -235,6 +236,17 @@ impl<S: Source> Merged<S> {
             return Ok(filled);
         }
         self.fill_from(filled, slots, max_len, store)
+    }
+
+    /// [`Self::fill`] as a function of its own, in which the loop has the registers to itself.
+    #[inline(never)]
+    pub(crate) fn fill_many<T>(
+        &mut self,
+        slots: &mut [T],
+        max_len: u32,
+        store: impl Fn(&mut T, u64, u32) + Copy,
+    ) -> Result<usize> {
+        self.fill(slots, max_len, store)
     }
 
     #[inline(never)]

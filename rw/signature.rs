@@ -12,9 +12,10 @@ use super::{
 use crate::{
     bindings::{self, ib_sig_attrs},
     mr_pool::{MrLeases, MrPool},
+    prelude::*,
 };
 use core::ptr;
-use kernel::{prelude::*, sizes::SZ_4K};
+use kernel::sizes::SZ_4K;
 
 impl<'a> Job<'a> {
     pub(super) fn signature(

@@ -15,10 +15,11 @@ use super::{
 };
 use crate::{
     bindings::{self, ib_sge},
+    prelude::*,
     verbs::page::AddressSpace,
 };
 use core::slice;
-use kernel::{page::PAGE_SIZE, prelude::*};
+use kernel::page::PAGE_SIZE;
 
 /// Keeps the path that calls it out of a loop's straight line.
 #[cold]
@@ -49,7 +50,14 @@ unsafe fn locate(
     Ok(Segment::new(base.wrapping_add(offset), len))
 }
 
-/// The address and length of an entry, if it is plain.
+/// Two neighbouring fields as one word, so that comparing both is one instruction.
+#[inline(always)]
+const fn pair(first: u32, second: u32) -> u64 {
+    first as u64 | (second as u64) << 32
+}
+
+/// The address and length of an entry, if it is plain. `is_page` says whether it is one whole
+/// page.
 ///
 /// # Safety
 ///
@@ -58,11 +66,9 @@ unsafe fn locate(
 unsafe fn locate_plain<const PAGES: bool>(
     space: AddressSpace,
     page: *mut bindings::page,
-    offset: u32,
-    len: u32,
+    (offset, len): (u32, u32),
+    is_page: bool,
 ) -> Option<(u64, u32)> {
-    // One comparison, where the two fields are neighbours.
-    let is_page = (u64::from(offset) | (u64::from(len) << 32)) == (PAGE_SIZE as u64) << 32;
     let (offset, len) = match (PAGES, is_page) {
         (true, true) => (0, PAGE_SIZE as u32),
         (false, _) if len != 0 => (offset, len),

@@ -6,9 +6,11 @@
 //! context is live, and `reg->mr` of a signature context. The rest is private.
 
 use super::{mapping::MappingKind, registered::Registered};
-use crate::bindings::{dma_iova_state, ib_rdma_wr, ib_sge, rdma_rw_ctx};
+use crate::{
+    bindings::{dma_iova_state, ib_rdma_wr, ib_sge, rdma_rw_ctx},
+    prelude::*,
+};
 use core::mem::{offset_of, ManuallyDrop};
-use kernel::prelude::*;
 
 /// How many SGEs fit in the context itself.
 pub(super) const INLINE_SGES: usize = 2;

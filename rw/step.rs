@@ -23,13 +23,14 @@ use crate::{
         rdma_rw_ctx__bindgen_ty_1_rdma_rw_reg_ctx as RegCtx,
     },
     mr_pool::MrLease,
+    prelude::*,
+    trace::{self, Invalidation},
     verbs::{Direction, Mr},
 };
 use core::{
     mem::offset_of,
     ptr::{self, NonNull},
 };
-use kernel::prelude::*;
 
 /// What is known of a chain's fate.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -147,6 +148,25 @@ impl Step {
             self.invalidate.next = ptr::null_mut();
             register
         }
+    }
+
+    pub(super) fn len(&self) -> u32 {
+        self.sge.length
+    }
+
+    /// Fires the events of the requests that [`Self::arm`] linked, and returns their number.
+    pub(super) fn trace(&self) -> u32 {
+        // SAFETY: The step holds the lease.
+        let mr = unsafe { Mr::from_raw(self.mr.as_ptr()) };
+        let was_valid = !self.invalidate.next.is_null();
+        if was_valid {
+            trace::invalidate(mr, Invalidation::Local);
+        }
+        trace::register(mr, self.register.access as u32);
+        if self.transfer.wr.opcode == bindings::IB_WR_RDMA_READ_WITH_INV {
+            trace::invalidate(mr, Invalidation::WithRead);
+        }
+        WRS_PER_MR - u32::from(!was_valid)
     }
 
     pub(super) fn has(&self, wr: *const ib_send_wr) -> bool {

@@ -5,10 +5,10 @@
 use super::Request;
 use crate::{
     bindings::{self, ib_cqe, ib_rdma_wr, ib_send_wr, ib_sge},
+    prelude::*,
     verbs::Direction,
 };
 use core::ptr;
-use kernel::prelude::*;
 
 /// An unsignalled request with no `ib_cqe`, which ib_core passes over if it is flushed.
 #[inline(always)]

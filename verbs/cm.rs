@@ -3,11 +3,13 @@
 //! Identifiers of the RDMA connection manager, for reliable connections.
 
 use super::{Device, Port};
-use crate::bindings::{self, rdma_cm_event, rdma_cm_id};
+use crate::{
+    bindings::{self, rdma_cm_event, rdma_cm_id},
+    prelude::*,
+};
 use core::{mem::ManuallyDrop, net::SocketAddr, ptr, slice};
 use kernel::{
     error::{from_err_ptr, to_result},
-    prelude::*,
     sync::Arc,
 };
 

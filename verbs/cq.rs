@@ -6,9 +6,12 @@
 //! or unexpected one can never reach freed memory.
 
 use super::Device;
-use crate::bindings::{self, ib_cq, ib_cqe, ib_wc};
+use crate::{
+    bindings::{self, ib_cq, ib_cqe, ib_wc},
+    prelude::*,
+};
 use core::ptr;
-use kernel::{error::from_err_ptr, prelude::*, sync::Arc};
+use kernel::{error::from_err_ptr, sync::Arc};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Completion {

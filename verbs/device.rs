@@ -3,8 +3,8 @@
 //! Devices and their ports.
 
 use super::dma::DmaDevice;
-use crate::bindings;
-use kernel::{prelude::*, types::Opaque};
+use crate::{bindings, prelude::*};
+use kernel::types::Opaque;
 
 /// A `struct ib_device`.
 ///

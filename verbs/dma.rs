@@ -3,8 +3,8 @@
 //! The part of the DMA API that the kernel crate does not wrap.
 
 use super::Direction;
-use crate::bindings;
-use kernel::{error::to_result, prelude::*, types::Opaque};
+use crate::{bindings, prelude::*};
+use kernel::{error::to_result, types::Opaque};
 
 /// The `struct device` that does a hardware device's DMA.
 #[repr(transparent)]
@@ -20,7 +20,7 @@ impl DmaDevice {
     #[inline]
     pub(crate) fn max_segment(&self) -> u32 {
         // SAFETY: The device is valid.
-        unsafe { bindings::dma_get_max_seg_size(self.as_raw()) }
+        unsafe { bindings::rs_shim_dma_get_max_seg_size(self.as_raw()) }
     }
 
     /// Like [`Self::max_segment`], for ranges that are yet to be mapped.

@@ -3,12 +3,11 @@
 //! Memory regions for fast registration.
 
 use super::Qp;
-use crate::bindings;
+use crate::{bindings, prelude::*};
 use core::ptr::NonNull;
 use kernel::{
     error::{from_err_ptr, to_result},
     page::PAGE_SIZE,
-    prelude::*,
     types::Opaque,
 };
 

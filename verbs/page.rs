@@ -108,9 +108,11 @@ impl AddressSpace {
 #[cfg(CONFIG_PCI_P2PDMA)]
 #[inline(always)]
 unsafe fn may_be_device_memory(page: *mut page) -> bool {
-    const ZONE: usize = bindings::RS_ZONE_DEVICE << bindings::RS_ZONES_PGSHIFT;
-    // SAFETY: A page's first word is its flags, whose zone bits are constant.
-    unsafe { page.cast::<usize>().read_volatile() & ZONE == ZONE }
+    // The zone is in the upper half, whose mask fits an instruction and so takes no register.
+    const ZONE: u32 = (bindings::RS_ZONE_DEVICE << (bindings::RS_ZONES_PGSHIFT - 32)) as u32;
+    const UPPER: usize = cfg!(target_endian = "little") as usize;
+    // SAFETY: A page's first word is its 64 bits of flags, whose zone bits are constant.
+    unsafe { page.cast::<u32>().add(UPPER).read_volatile() & ZONE == ZONE }
 }
 
 /// # Safety

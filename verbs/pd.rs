@@ -3,8 +3,8 @@
 //! Protection domains.
 
 use super::Device;
-use crate::bindings;
-use kernel::{error::from_err_ptr, prelude::*};
+use crate::{bindings, prelude::*};
+use kernel::error::from_err_ptr;
 
 /// A `struct ib_pd` without a global rkey. Dropping it sleeps.
 ///

@@ -3,9 +3,9 @@
 //! Queue pairs.
 
 use super::{Device, Direction};
-use crate::bindings;
+use crate::{bindings, prelude::*};
 use core::ptr;
-use kernel::{prelude::*, types::Opaque};
+use kernel::types::Opaque;
 
 /// A `struct ib_qp`.
 ///

@@ -104,6 +104,11 @@ void rs_shim_dma_iova_destroy(struct device *dev, struct dma_iova_state *state, 
 	dma_iova_destroy(dev, state, linked, dir, 0);
 }
 
+unsigned int rs_shim_dma_get_max_seg_size(struct device *dev)
+{
+	return dma_get_max_seg_size(dev);
+}
+
 bool rs_shim_use_dma_iommu(struct device *dev)
 {
 	return use_dma_iommu(dev);

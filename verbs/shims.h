@@ -41,6 +41,7 @@ int rs_shim_dma_iova_link(struct device *dev, struct dma_iova_state *state, u64 
 int rs_shim_dma_iova_sync(struct device *dev, struct dma_iova_state *state, size_t size);
 void rs_shim_dma_iova_destroy(struct device *dev, struct dma_iova_state *state, size_t linked,
 			      enum dma_data_direction dir);
+unsigned int rs_shim_dma_get_max_seg_size(struct device *dev);
 bool rs_shim_use_dma_iommu(struct device *dev);
 
 /* This CPU's list of RS_MAX_MR_DEPTH entries. The holder must not sleep. */

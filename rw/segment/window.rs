@@ -6,9 +6,9 @@
 //! which. A window by entries never needs more MRs, so builders try that first.
 
 use super::{Merged, Segment, Source, PAGE};
-use crate::rw::plan::MAX_MR_DEPTH;
+use crate::{prelude::*, rw::plan::MAX_MR_DEPTH};
 use core::num::NonZeroU32;
-use kernel::{page::PAGE_SIZE, prelude::*};
+use kernel::page::PAGE_SIZE;
 
 /// What one MR is to hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,34 +25,58 @@ impl<S: Source> Merged<S> {
         slots: &mut [T],
         store: impl Fn(&mut T, u64, u32) + Copy,
     ) -> Result<Window> {
-        let (before, mut entries) = (self.untaken(), 0usize);
-        while let (Some(mut run), Some(vacant @ [_, ..])) = (self.ahead, slots.get_mut(entries..)) {
-            let mut stored = 0;
-            if self.source.remaining() == 0 {
+        let before = self.untaken();
+        let mut entries = self.drain_without_gaps(slots, store);
+        if self.ahead.is_some() && entries < slots.len() {
+            // On a copy, so that the stream itself can stay in registers.
+            let mut rest = self.clone();
+            entries = rest.finish_window(entries, slots, store)?;
+            *self = rest;
+        }
+        let bytes = before.wrapping_sub(self.untaken());
+        Ok(Window { entries, bytes })
+    }
+
+    /// Stores the runs that take no look to tell that no gap follows them.
+    #[inline(always)]
+    fn drain_without_gaps<T>(
+        &mut self,
+        slots: &mut [T],
+        store: impl Fn(&mut T, u64, u32),
+    ) -> usize {
+        match (self.ahead, slots.first_mut()) {
+            (Some(last), Some(slot)) if self.source.remaining() == 0 => {
+                store(slot, last.address, last.len.get());
                 self.ahead = None;
-            } else {
-                // Whole pages leave no gap after a run that ends on a boundary.
-                if run.end() % PAGE == 0 {
-                    stored = self.drain::<T, true>(vacant, u32::MAX, store);
-                    entries = entries.wrapping_add(stored);
-                }
-                if self.ahead.is_none() || stored == vacant.len() {
-                    break;
-                }
-                run = self.next(u32::MAX)?.ok_or(EINVAL)?;
+                1
             }
-            store(
-                vacant.get_mut(stored).ok_or(EINVAL)?,
-                run.address,
-                run.len.get(),
-            );
+            // Whole pages leave no gap after a run that ends on a boundary.
+            (Some(run), _) if run.end() % PAGE == 0 => {
+                self.drain::<T, true>(slots, u32::MAX, store)
+            }
+            _ => 0,
+        }
+    }
+
+    #[inline(never)]
+    fn finish_window<T>(
+        &mut self,
+        mut entries: usize,
+        slots: &mut [T],
+        store: impl Fn(&mut T, u64, u32) + Copy,
+    ) -> Result<usize> {
+        while let Some([slot, vacant @ ..]) = slots.get_mut(entries..) {
+            let Some(run) = self.next(u32::MAX)? else {
+                break;
+            };
+            store(slot, run.address, run.len.get());
             entries = entries.wrapping_add(1);
             if self.ahead.is_none_or(|next| run.leaves_gap_before(next)) {
                 break;
             }
+            entries = entries.wrapping_add(self.drain_without_gaps(vacant, store));
         }
-        let bytes = before.wrapping_sub(self.untaken());
-        Ok(Window { entries, bytes })
+        Ok(entries)
     }
 
     /// Like [`Self::window_by_entries`], for at most as many pages as there are `slots`.

@@ -2,14 +2,16 @@
 
 //! Arrays of `struct bio_vec`.
 
-use super::{entry_count, locate, locate_plain, rarely, take_plain};
+use super::{entry_count, locate, locate_plain, pair, rarely, take_plain};
 use crate::{
     bindings::{bio_vec, bvec_iter},
+    compat::bvec_offset,
+    prelude::*,
     rw::segment::{Segment, Source},
     verbs::page::AddressSpace,
 };
 use core::slice;
-use kernel::prelude::*;
+use kernel::page::PAGE_SIZE;
 
 /// The part of a bvec array that an iterator covers.
 ///
@@ -17,12 +19,14 @@ use kernel::prelude::*;
 ///
 /// The pages of those `entries` that are not empty are valid for `'a`, and `offset` is within
 /// the first.
+// In this order, the error of a `Result<Bvecs>` lies over a field of its own size.
 #[derive(Clone)]
+#[repr(C)]
 pub struct Bvecs<'a> {
-    entries: &'a [bio_vec],
     /// Where the bytes start in the first entry.
     offset: u32,
     bytes: u32,
+    entries: &'a [bio_vec],
 }
 
 impl<'a> Bvecs<'a> {
@@ -43,9 +47,9 @@ impl<'a> Bvecs<'a> {
         let array = unsafe { slice::from_raw_parts(array, entries) };
         match array.get(iter.bi_idx as usize..) {
             // INVARIANT: The caller vouches for the pages.
-            Some(rest @ [first, ..]) if iter.bi_offset <= first.bv_len => Ok(Self {
+            Some(rest @ [first, ..]) if bvec_offset(&iter) <= first.bv_len => Ok(Self {
                 entries: rest,
-                offset: iter.bi_offset,
+                offset: bvec_offset(&iter),
                 bytes: iter.bi_size,
             }),
             _ => Err(EINVAL),
@@ -66,8 +70,9 @@ impl<'a> Bvecs<'a> {
             .filter(|first| self.offset == 0 && self.bytes <= first.bv_len)?;
         let space = AddressSpace::kernel_virtual();
         // SAFETY: By the type invariant.
-        let range =
-            unsafe { locate_plain::<false>(space, first.bv_page, first.bv_offset, self.bytes) };
+        let range = unsafe {
+            locate_plain::<false>(space, first.bv_page, (first.bv_offset, self.bytes), false)
+        };
         range.and_then(|(address, len)| Segment::new(address, len))
     }
 
@@ -126,15 +131,17 @@ impl Source for BvecPages<'_> {
             return 0;
         }
         let (array, wanted) = (bvecs.entries, bvecs.bytes);
-        let range_at = |index| {
-            let entry: &bio_vec = array.get(index)?;
-            // SAFETY: By the invariant of `Bvecs`.
-            unsafe { locate_plain::<PAGES>(space, entry.bv_page, entry.bv_offset, entry.bv_len) }
-        };
         let (entries, bytes) = take_plain::<PAGES>(
             max_entries.min(array.len()),
             max_bytes.min(wanted),
-            range_at,
+            #[inline(always)]
+            |index| {
+                let entry: &bio_vec = array.get(index)?;
+                let (offset, len) = (entry.bv_offset, entry.bv_len);
+                let is_page = pair(len, offset) == pair(PAGE_SIZE as u32, 0);
+                // SAFETY: By the invariant of `Bvecs`.
+                unsafe { locate_plain::<PAGES>(space, entry.bv_page, (offset, len), is_page) }
+            },
             accept,
         );
         bvecs.entries = array.get(entries..).unwrap_or_default();

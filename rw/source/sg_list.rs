@@ -2,14 +2,15 @@
 
 //! Scatterlists, before and after they are mapped.
 
-use super::{entry_count, locate, locate_plain, mapped_plain, rarely, take_plain};
+use super::{entry_count, locate, locate_plain, mapped_plain, pair, rarely, take_plain};
 use crate::{
     bindings::{self, scatterlist},
+    prelude::*,
     rw::segment::{Segment, Source},
     verbs::page::AddressSpace,
 };
 use core::marker::PhantomData;
-use kernel::prelude::*;
+use kernel::page::PAGE_SIZE;
 
 const SG_FLAGS: usize = (bindings::SG_CHAIN | bindings::SG_END) as usize;
 
@@ -112,7 +113,7 @@ impl<'a> SgList<'a> {
             let mut link = entry.page_link;
             if link & SG_FLAGS != 0 {
                 rarely();
-                if link & SG_FLAGS != bindings::SG_END as usize || index.wrapping_add(1) != count {
+                if link & bindings::SG_CHAIN as usize != 0 || index.wrapping_add(1) != count {
                     return None;
                 }
                 link &= !SG_FLAGS;
@@ -132,8 +133,9 @@ impl<'a> SgList<'a> {
         let entry = (self.entries == 1).then(|| self.first(1).pop())?.ok()??;
         let space = AddressSpace::kernel_virtual();
         // SAFETY: By the type invariant.
-        let range =
-            unsafe { locate_plain::<false>(space, page_of(entry), entry.offset, entry.length) };
+        let range = unsafe {
+            locate_plain::<false>(space, page_of(entry), (entry.offset, entry.length), false)
+        };
         range.and_then(|(address, len)| Segment::new(address, len))
     }
 
@@ -201,8 +203,10 @@ impl Source for SgPages<'_> {
     ) -> u32 {
         let space = self.space;
         let range_of = |entry: &scatterlist, page| {
+            let (offset, len) = (entry.offset, entry.length);
+            let is_page = pair(offset, len) == pair(0, PAGE_SIZE as u32);
             // SAFETY: By the invariant of `SgList`.
-            unsafe { locate_plain::<PAGES>(space, page, entry.offset, entry.length) }
+            unsafe { locate_plain::<PAGES>(space, page, (offset, len), is_page) }
         };
         self.list
             .take_plain::<PAGES>(max_entries, max_bytes, range_of, accept)

@@ -6,8 +6,11 @@
 #![forbid(unsafe_code)]
 
 use core::net::SocketAddr;
-use kernel::{prelude::*, time::Delta};
-use rdma_rw_rs::conn::{Access, Buffer, Config, Connection, Endpoint, Listener, Region};
+use kernel::time::Delta;
+use rdma_rw_rs::{
+    conn::{Access, Buffer, Config, Connection, Endpoint, Listener, Region},
+    prelude::*,
+};
 
 module! {
     type: Upper,
