@@ -53,7 +53,7 @@ unsafe fn locate(
 /// Two neighbouring fields as one word, so that comparing both is one instruction.
 #[inline(always)]
 const fn pair(first: u32, second: u32) -> u64 {
-    first as u64 | (second as u64) << 32
+    first as u64 | ((second as u64) << 32)
 }
 
 /// The address and length of an entry, if it is plain. `is_page` says whether it is one whole

@@ -9,6 +9,8 @@ mod faults;
 mod ownership;
 mod rig;
 mod setup;
+#[path = "../faults/safe_api.rs"]
+mod sweeps;
 mod traffic;
 
 module! {

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An NFS/RDMA server that answers READs wrongly, for `scripts/tests/frwr-peer`.
+//! An NFS/RDMA server that answers READs wrongly, for `scripts/stress/scripted.py`.
 //!
-//! Every name is a file of [`BLOCKS`] blocks, each filled with its number. The name says what is
-//! wrong with the reply to the READ of block 0.
+//! Every name is a file of [`BLOCKS`] blocks, each filled with its number, and only those bytes
+//! may be written. The name says what is wrong with the reply to the READ of block 0.
 
 use core::net::{Ipv4Addr, SocketAddr};
 use kernel::{
@@ -31,6 +31,15 @@ const CREDITS: u32 = 2;
 const POLL: Delta = Delta::from_millis(100);
 const TIMEOUT: Delta = Delta::from_secs(60);
 
+const GETATTR: u32 = 1;
+const LOOKUP: u32 = 3;
+const READ: u32 = 6;
+const WRITE: u32 = 7;
+const CREATE: u32 = 8;
+const READDIR: u32 = 16;
+const FSINFO: u32 = 19;
+const COMMIT: u32 = 21;
+
 static STOPPING: Atomic<i32> = Atomic::new(0);
 
 struct Peer(Arc<Completion>);
@@ -41,10 +50,12 @@ impl kernel::Module for Peer {
         let stopped = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
         let signal = stopped.clone();
         workqueue::system_long().try_spawn(GFP_KERNEL, move || {
-            let mut server = Server::default();
+            let (mut server, mut config) = (Server::default(), Config::default());
+            (config.send_queue, config.receives) = (16, 9);
+            config.registration_mrs = 0..=0;
             while let Ok(connection) = patiently(|| listener.next(POLL)) {
                 let _ = connection
-                    .connect(&Config::default())
+                    .connect(&config)
                     .and_then(|connecting| server.serve(&connecting.established(TIMEOUT)?));
             }
             drop(listener);
@@ -72,7 +83,7 @@ fn patiently<T>(wait: impl Fn() -> Result<T>) -> Result<T> {
     }
 }
 
-/// A call with no chunk, or with a Write chunk of one segment.
+/// A call with no chunk, or with one of a single segment.
 struct Call(Message);
 
 impl Call {
@@ -83,7 +94,12 @@ impl Call {
 
     /// A word of the RPC message.
     fn rpc(&self, index: usize) -> u32 {
-        self.word(index + if self.word(5) == 0 { 7 } else { 13 })
+        let start = match [4, 5, 6].map(|list| self.word(list)) {
+            [0, 0, 0] => 7,
+            [0, 0, _] => 12,
+            _ => 13,
+        };
+        self.word(start + index)
     }
 
     /// A word after the file handle, which is one word long.
@@ -91,11 +107,13 @@ impl Call {
         self.rpc(17 + index)
     }
 
+    /// The Read or Write chunk.
     fn chunk(&self) -> Region {
+        let start = if self.word(4) == 0 { 7 } else { 6 };
         Region {
-            key: self.word(7),
-            len: self.word(8),
-            addr: u64::from(self.word(9)) << 32 | u64::from(self.word(10)),
+            key: self.word(start),
+            len: self.word(start + 1),
+            addr: u64::from(self.word(start + 2)) << 32 | u64::from(self.word(start + 3)),
         }
     }
 
@@ -120,6 +138,8 @@ fn send(connection: &Connection, parts: &[&[u32]], invalidate: Option<u32>) -> R
 struct Server {
     /// The first four letters of the name that was looked up last.
     fault: [u8; 4],
+    /// A bit for each block that has been written rightly since the last CREATE.
+    written: u32,
 }
 
 impl Server {
@@ -128,23 +148,56 @@ impl Server {
             let call = Call(patiently(|| connection.receive(POLL))?);
             let mut attributes = [0; 21];
             let results: &[u32] = match call.rpc(5) {
-                1 => {
+                GETATTR => {
                     (attributes[0], attributes[6]) = (1, BLOCKS * BLOCK);
                     &attributes
                 }
-                3 => {
+                LOOKUP => {
                     self.fault = call.argument(1).to_be_bytes();
                     &[4, 0]
                 }
-                6 => {
+                READ => {
                     self.read(connection, &call)?;
                     continue;
                 }
-                _ => &[0, BLOCK, BLOCK, 1, BLOCK],
+                WRITE => {
+                    self.write(connection, &call)?;
+                    &[0, 0, BLOCK, 0, 0, 0]
+                }
+                CREATE => {
+                    self.written = 0;
+                    &[]
+                }
+                READDIR => &[
+                    0,
+                    0,
+                    0,
+                    1,
+                    0,
+                    1,
+                    4,
+                    u32::from_be_bytes(*b"good"),
+                    0,
+                    1,
+                    0,
+                    1,
+                ],
+                FSINFO => &[0, BLOCK, BLOCK, 1, BLOCK],
+                // Another verifier than that of the WRITEs tells the client that data is missing.
+                COMMIT => &[0, 0, 0, (self.written != (1 << BLOCKS) - 1).into()],
+                _ => &[],
             };
             let header = [call.word(0), 1, CREDITS, 0, 0, 0, 0];
             send(connection, &[&header, &call.success(), results], None)?;
         }
+    }
+
+    fn write(&mut self, connection: &Connection, call: &Call) -> Result {
+        let block = call.argument(1) / BLOCK % BLOCKS;
+        let data = connection.read(call.chunk(), TIMEOUT)?.wait(TIMEOUT)?;
+        let right = data.chunks().flatten().all(|&byte| byte == block as u8);
+        self.written = (self.written & !(1 << block)) | (u32::from(right) << block);
+        Ok(())
     }
 
     fn read(&mut self, connection: &Connection, call: &Call) -> Result {
@@ -156,7 +209,7 @@ impl Server {
         };
         let (mut xid, mut credits, mut invalidate) = (call.word(0), CREDITS, Some(chunk.key));
         let mut count = chunk.len.min(BLOCK - offset % BLOCK);
-        let mut claimed = count;
+        let (mut claimed, mut excess) = (count, 0);
         match &fault {
             b"hang" => return Err(ECONNABORTED),
             b"deaf" => {
@@ -166,8 +219,12 @@ impl Server {
             b"mute" => return Ok(()),
             b"erro" => return send(connection, &[&[xid, 1, credits, 4, 2]], None),
             b"trun" => return send(connection, &[&[xid, 1, credits, 0, 0, 1]], None),
+            b"empt" => return send(connection, &[], None),
             b"xid-" => xid ^= 0x8000_0000,
             b"zero" => credits = 0,
+            b"huge" => credits = u32::MAX,
+            b"over" => excess = 4,
+            b"dupl" => invalidate = None,
             b"long" => claimed += 4,
             b"shor" => (count, claimed) = (7, 7),
             b"keep" => invalidate = None,
@@ -182,23 +239,19 @@ impl Server {
         let header = [
             xid, 1, credits, 0, 0, 1, 1, chunk.key, claimed, high, low, 0, 0,
         ];
-        let results = [
-            0,
-            claimed,
-            (offset + count == BLOCKS * BLOCK).into(),
-            claimed,
-        ];
-        send(
-            connection,
-            &[&header, &call.success(), &results],
-            invalidate,
-        )?;
-        if &fault == b"cros" {
-            // The key of the call that was answered may still be valid.
-            connection
-                .write(Buffer::new(count as usize)?, chunk, TIMEOUT)?
-                .wait(TIMEOUT)?;
+        let ends = offset + count == BLOCKS * BLOCK;
+        let results = [0, claimed + excess, ends.into(), claimed + excess];
+        let reply = [&header[..], &call.success(), &results];
+        send(connection, &reply, invalidate)?;
+        match &fault {
+            b"dupl" => send(connection, &reply, None),
+            // After "late" the key is invalid. After "cros" it may still be valid.
+            b"late" | b"cros" => {
+                let rubbish = Buffer::from_slice(&[0xff; 100])?;
+                connection.write(rubbish, chunk, TIMEOUT)?.wait(TIMEOUT)?;
+                Ok(())
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 }

@@ -18,7 +18,7 @@ use rdma_strict::{Device, Dma, Profile};
 
 pub(crate) const RXE: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 pub(crate) const SIW: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
-/// The address of `strict-net`, which `scripts/tests/frwr-kunit` creates.
+/// The address of `strict-net`, which `add_strict_net` of `scripts/guest/tap.sh` creates.
 pub(crate) const STRICT: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 3));
 
 /// For what must happen, and for what cannot.
@@ -30,6 +30,12 @@ pub(crate) fn config() -> Config<'static> {
     let mut config = Config::default();
     (config.send_queue, config.receives) = (16, 4);
     (config.transfer_mrs, config.registration_mrs) = (1..=4, 0..=4);
+    config
+}
+
+pub(crate) fn tiny() -> Config<'static> {
+    let mut config = config();
+    (config.receives, config.registration_mrs) = (1, 1..=1);
     config
 }
 

@@ -4,38 +4,10 @@
 
 use crate::rig::*;
 use core::{net::SocketAddr, ops::RangeInclusive};
-use kernel::{prelude::*, task::Task};
+use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq};
 use rdma_rw_rs::conn::{Access, Config, Connection, Endpoint, Listener};
-use rdma_strict::{Device, Dma, Fault, Profile};
-
-/// Makes this thread's `nth` allocation from now fail, or none if it is 0. Returns what was left
-/// of the last count.
-fn fail_allocation(nth: u32) -> u32 {
-    // SAFETY: The current task is valid, and only it uses the field.
-    unsafe { (&raw mut (*Task::current_raw()).fail_nth).replace(nth) }
-}
-
-/// Runs `step` with its first allocation failing, then its second, until none is left. Returns
-/// what it made then, and how often it had failed.
-fn sweep<T>(step: impl Fn() -> Result<T>) -> Result<(T, u32)> {
-    let (mut nth, mut failures) = (0, 0);
-    loop {
-        nth += 1;
-        fail_allocation(nth);
-        let result = step();
-        if fail_allocation(0) > 0 {
-            return Ok((result?, failures));
-        }
-        failures += u32::from(result.is_err());
-    }
-}
-
-fn tiny() -> Config<'static> {
-    let mut config = config();
-    (config.receives, config.registration_mrs) = (1, 1..=1);
-    config
-}
+use rdma_strict::{Device, Dma, Profile};
 
 #[kunit_tests(conn_setup)]
 mod tests {
@@ -113,37 +85,6 @@ mod tests {
         ensure!(refused.is_some_and(|r| r.error == EOPNOTSUPP && holds(&r.buffer, 9, 1)));
         owner.send(b"still works", LONG)?;
         ensure_eq!(&*peer.receive(LONG)?, b"still works");
-        remove(device, 0)
-    }
-
-    #[test]
-    fn each_verbs_object_fails_in_turn() -> Result {
-        let device = strict()?;
-        let mut passes = 0;
-        loop {
-            device.fail_after(Fault::Allocation, passes);
-            match Pair::new(STRICT, &tiny()) {
-                Ok(_) => break,
-                Err(error) => ensure_eq!(error, ENOMEM),
-            }
-            passes += 1;
-        }
-        // On each side a PD with its own MR, a CQ, a QP and an MR for each pool.
-        ensure_eq!(passes, 12);
-        remove(device, 0)
-    }
-
-    #[test]
-    fn each_allocation_fails_in_turn() -> Result {
-        let device = strict()?;
-        let address = SocketAddr::new(STRICT, 0);
-        let (listener, failures) = sweep(|| Listener::bind(address))?;
-        ensure!(failures >= 3, "{failures}");
-        // Accepting allocates in the same code as calling.
-        let call = || Endpoint::resolve(listener.address(), LONG)?.connect(&tiny());
-        let (_caller, failures) = sweep(call)?;
-        ensure!(failures >= 20, "{failures}");
-        drop(listener);
         remove(device, 0)
     }
 }

@@ -69,7 +69,7 @@ pub(crate) struct Bed {
 }
 
 impl Bed {
-    fn new(provider: Provider, mut options: Options) -> Result<Self> {
+    pub(crate) fn new(provider: Provider, mut options: Options) -> Result<Self> {
         if !provider.has_fast_registration() {
             // ib_core would fail to create the pool, where it wants one.
             options.max_rdma_ctxs = 0;

@@ -8,12 +8,14 @@ use kernel::prelude::*;
 mod bed;
 mod chains;
 mod context;
-mod failures;
+#[path = "../faults/exports.rs"]
+mod faults;
 mod layouts;
 mod mapping;
 mod pool;
 mod property;
 mod refusals;
+mod shortages;
 mod signature;
 mod sizing;
 

@@ -13,16 +13,16 @@ use rdma_rw_rs::{
 };
 use rdma_strict::{Dma, Fault, Profile};
 
-const PLAIN: ib_mr_type = bindings::IB_MR_TYPE_MEM_REG;
+pub(crate) const PLAIN: ib_mr_type = bindings::IB_MR_TYPE_MEM_REG;
 
 /// A consumer's own list. Dropping it frees the MRs that are on it.
-struct List<'a> {
+pub(crate) struct List<'a> {
     bed: &'a Bed,
     head: Pin<KBox<Opaque<list_head>>>,
 }
 
 impl<'a> List<'a> {
-    fn new(bed: &'a Bed) -> Result<Self> {
+    pub(crate) fn new(bed: &'a Bed) -> Result<Self> {
         // SAFETY: The slot is the list's final place.
         let head = Opaque::ffi_init(|slot| unsafe { bindings::INIT_LIST_HEAD(slot) });
         Ok(Self {
@@ -31,7 +31,7 @@ impl<'a> List<'a> {
         })
     }
 
-    fn init(&self, api: Api, count: c_int, kind: ib_mr_type) -> Result {
+    pub(crate) fn init(&self, api: Api, count: c_int, kind: ib_mr_type) -> Result {
         // SAFETY: The list is this QP's.
         to_result(unsafe {
             (api.pool_init)(self.bed.pair.local.qp(), self.head.get(), count, kind, 4, 4)
@@ -48,13 +48,13 @@ impl<'a> List<'a> {
         unsafe { (api.pool_put)(self.bed.pair.local.qp(), self.head.get(), mr) }
     }
 
-    fn destroy(&self, api: Api) {
+    pub(crate) fn destroy(&self, api: Api) {
         // SAFETY: The list is this QP's.
         unsafe { (api.pool_destroy)(self.bed.pair.local.qp(), self.head.get()) }
     }
 
     /// Takes all `N` MRs that the list must have, and puts them back.
-    fn has<const N: usize>(&self, get: Api, put: Api) -> Result {
+    pub(crate) fn has<const N: usize>(&self, get: Api, put: Api) -> Result {
         let mrs = [(); N].map(|()| self.get(get));
         let (extra, used) = (self.get(get), self.bed.mrs_used());
         for mr in Iterator::chain(mrs.into_iter(), [extra]).filter(|mr| !mr.is_null()) {

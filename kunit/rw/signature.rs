@@ -2,14 +2,14 @@
 
 //! Signature contexts, on the strict device's T10-DIF offload.
 
-use crate::{bed::*, context::*, failures::failing_allocation};
+use crate::{bed::*, context::*};
 use core::ptr;
 use kernel::{dma::DataDirection, error::to_result, prelude::*, types::Opaque};
 use rdma_fixture::{
     ensure, ensure_eq, piece, zeroed, Api, Mapped, Memory, Options, Provider, ScatterList, PORT,
 };
 use rdma_rw_rs::bindings::{self, ib_sig_attrs, ib_sig_domain, rdma_rw_ctx};
-use rdma_strict::{Dma, Fault, Profile};
+use rdma_strict::{Dma, Profile};
 
 const BLOCK: usize = 512;
 const TUPLE: usize = 8;
@@ -38,7 +38,7 @@ fn tuple(index: usize, block: &[u8]) -> [u8; TUPLE] {
 }
 
 /// Two pages of data with their tuples, as memory and as the wire hold them.
-struct Disk<'a> {
+pub(crate) struct Disk<'a> {
     bed: &'a Bed,
     /// Whether the tuples cross the wire, or the device adds and strips them.
     wire_protected: bool,
@@ -53,7 +53,11 @@ struct Disk<'a> {
 
 impl<'a> Disk<'a> {
     /// Only the source of a transfer in `direction` has the bytes.
-    fn new(bed: &'a Bed, wire_protected: bool, direction: DataDirection) -> Result<Self> {
+    pub(crate) fn new(
+        bed: &'a Bed,
+        wire_protected: bool,
+        direction: DataDirection,
+    ) -> Result<Self> {
         let (data, tuples) = (Memory::scattered(2)?, Memory::scattered(1)?);
         let source = Memory::scattered(2)?;
         source.fill(7);
@@ -86,7 +90,7 @@ impl<'a> Disk<'a> {
         })
     }
 
-    fn init(&mut self, direction: DataDirection) -> Result<u32> {
+    pub(crate) fn init(&mut self, direction: DataDirection) -> Result<u32> {
         let mut attributes = ib_sig_attrs {
             check_mask: 0xff,
             mem: domain(true),
@@ -115,7 +119,7 @@ impl<'a> Disk<'a> {
     }
 
     /// Posts the context, and asks its MR for the first bad block as nvmet and isert do.
-    fn run(&self) -> Result<Option<bindings::ib_sig_err>> {
+    pub(crate) fn run(&self) -> Result<Option<bindings::ib_sig_err>> {
         let (ctx, qp, bed) = (self.context.get(), self.bed.pair.local.qp(), self.bed);
         let mut status = zeroed::<bindings::ib_mr_status>();
         // SAFETY: The context is a live signature context, so `reg->mr` is its MR.
@@ -137,7 +141,7 @@ impl<'a> Disk<'a> {
         Ok((status.fail_status != 0).then_some(status.sig_err))
     }
 
-    fn is_whole(&self) -> Result {
+    pub(crate) fn is_whole(&self) -> Result {
         for (memory, expected) in [&self.data, &self.tuples, &self.remote]
             .into_iter()
             .zip(&self.expected)
@@ -162,7 +166,7 @@ impl Drop for Disk<'_> {
     }
 }
 
-fn on_integrity_qps(mrs: u32, test: impl Fn(&Bed) -> Result) -> Result {
+pub(crate) fn on_integrity_qps(mrs: u32, test: impl Fn(&Bed) -> Result) -> Result {
     let options = Options {
         integrity: true,
         ..with_mrs(mrs)
@@ -219,24 +223,9 @@ mod tests {
     }
 
     #[test]
-    fn a_failed_init_holds_nothing() -> Result {
+    fn a_busy_pool_means_later() -> Result {
         on_integrity_qps(1, |bed| {
-            let (device, mut disk) = (bed.device()?, Disk::new(bed, true, READ)?);
-            let idle = device.counts().mappings;
-            device.fail_after(Fault::MrMapping, 0);
-            ensure_eq!(disk.init(READ), Err::<u32, _>(ENOMEM));
-            ensure_eq!((bed.mrs_used(), device.counts().mappings), (0, idle));
-            // Now and then the allocator's own bookkeeping takes the fault, and shrugs it off.
-            let mut failures = 0;
-            for nth in [1, 1, 1, 2] {
-                let mut other = Disk::new(bed, true, READ)?;
-                let mappings = device.counts().mappings;
-                if failing_allocation(nth, || other.init(READ)).0.is_err() {
-                    ensure_eq!((bed.mrs_used(), device.counts().mappings), (0, mappings));
-                    failures += 1;
-                }
-            }
-            ensure!(failures > 0);
+            let mut disk = Disk::new(bed, true, READ)?;
             disk.init(READ)?;
             ensure_eq!(
                 Disk::new(bed, true, READ)?.init(READ),

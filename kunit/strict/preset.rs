@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The devices that the `devices` parameter asks for, and their counts in debugfs.
+//! The devices that the `devices` parameter asks for, and their files in debugfs.
 
-use kernel::{debugfs, fmt, prelude::*, str::CString};
+use kernel::{debugfs, fmt, prelude::*, str::CString, uaccess::UserSliceReader};
 
-use crate::{bindings, Device, Dma, Profile};
+use crate::{bindings, Device, Dma, Fault, Profile};
 
 pub(crate) struct Presets {
     _devices: KVec<Pin<KBox<debugfs::File<Device>>>>,
@@ -21,7 +21,8 @@ impl Presets {
             let device = create(description)
                 .inspect_err(|error| pr_err!("cannot create {description}: {error:?}\n"))?;
             let name = CString::try_from(device.name())?;
-            let file = directory.read_callback_file(&name, Ok::<_, Error>(device), &report);
+            let device = Ok::<_, Error>(device);
+            let file = directory.read_write_callback_file(&name, device, &report, &set_fault);
             devices.push(KBox::pin_init(file, GFP_KERNEL)?, GFP_KERNEL)?;
         }
         Ok(Self {
@@ -47,6 +48,30 @@ fn create(description: &str) -> Result<Device> {
         None => Device::new(profile, dma),
         Some(netdev) => Device::on_netdev(profile, dma, &CString::try_from_fmt(fmt!("{netdev}"))?),
     }
+}
+
+/// Takes `FAULT PASSES`, or `FAULT off`.
+fn set_fault(device: &Device, input: &mut UserSliceReader) -> Result {
+    let mut buffer = [0; 32];
+    let text = buffer.get_mut(..input.len()).ok_or(EINVAL)?;
+    input.read_slice(text)?;
+    let (name, passes) = core::str::from_utf8(text)?
+        .trim()
+        .split_once(' ')
+        .ok_or(EINVAL)?;
+    let fault = match name {
+        "allocation" => Fault::Allocation,
+        "dma-mapping" => Fault::DmaMapping,
+        "mr-mapping" => Fault::MrMapping,
+        "post" => Fault::Post,
+        "execution" => Fault::Execution,
+        _ => return Err(EINVAL),
+    };
+    match passes {
+        "off" => device.cancel(fault),
+        count => device.fail_after(fault, count.parse().map_err(|_| EINVAL)?),
+    }
+    Ok(())
 }
 
 fn report(device: &Device, out: &mut fmt::Formatter<'_>) -> fmt::Result {

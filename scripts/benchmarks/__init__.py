@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 """What `make bench` measures, and how it shows the results."""
 
-import argparse
 from collections.abc import Iterable, Sequence
 
 from rig import guest
@@ -9,9 +8,7 @@ from rig.progress import RigError, say
 
 
 def lines_from_guest(flags: str, command: Sequence[str]) -> list[list[str]]:
-    parser = argparse.ArgumentParser()
-    guest.add_options(parser)
-    options = parser.parse_args(flags.split())
+    options = guest.parse(flags.split())
     say(f"scripts/vm {flags} -- {' '.join(command)}")
     outcome = guest.run(guest.prepare(options), options, command, echo=False)
     if outcome.status != 0:

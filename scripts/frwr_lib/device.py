@@ -48,7 +48,8 @@ class Session(io.FileIO):
         try:
             super().__init__(os.open(PATH, os.O_RDWR), "r+")
         except OSError as error:
-            raise FrwrError(f"{PATH}: {error.strerror}; is rdma_frwr.ko loaded?") from None
+            hint = "; is rdma_frwr.ko loaded?" if error.errno == errno.ENOENT else ""
+            raise FrwrError(f"{PATH}: {error.strerror}{hint}") from None
 
     def command(self, number: int, direction: int = 0, argument: bytes = b"") -> bytes:
         request = direction << 30 | len(argument) << 16 | 0xF7 << 8 | number

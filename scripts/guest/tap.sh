@@ -46,12 +46,32 @@ fails_with() {
 	}
 }
 
-# run_kunit MODULE [PARAMETER...]: the suites run while the module loads.
+# run_kunit SUITES MODULE [PARAMETER...]: the suites that match a glob run while the module loads.
 run_kunit() {
+	echo -n "$1" >/sys/module/kunit/parameters/filter_glob
+	shift
 	dmesg --clear
 	modprobe "$@"
 	dmesg >"$RESULTS/$1.ktap"
 	rmmod "$1"
+}
+
+# allow_allocation_faults: lets a task's fail_nth strike, quietly, even where it may sleep. Only
+# kmalloc() may fail: DMA API debugging has caches of its own, and gives up if they do.
+allow_allocation_faults() {
+	local cache
+	for cache in /sys/kernel/slab/kmalloc-*; do
+		echo 1 >"$cache/failslab"
+	done
+	echo Y >/sys/kernel/debug/failslab/cache-filter
+	echo N >/sys/kernel/debug/failslab/ignore-gfp-wait
+	echo 0 >/sys/kernel/debug/failslab/verbose
+}
+
+# add_strict_net: a netdev with 192.0.2.3, for a strict device that rdma_cm is to reach.
+add_strict_net() {
+	printf '%s\n' "link add strict-net up type dummy" "address add 192.0.2.3/32 dev strict-net" |
+		ip -batch -
 }
 
 # counter NAME: one of the library's counters.

@@ -35,19 +35,24 @@ class Release:
         return CACHE / f"linux-{self.name.split('+')[0]}"
 
     def unpack(self, packages: Sequence[str], into: Path) -> None:
-        downloads = fresh_directory(into.with_name(f"{into.name}.debs"))
-        wanted = [f"{package}={self.package_version}" for package in packages]
         try:
-            _apt_get(["download", *wanted], cwd=root.inside(downloads))
+            unpack([f"{package}={self.package_version}" for package in packages], into)
         except RigError as error:
             raise RigError(
                 f"{error}\nIf Debian has dropped {self.name}, remove {_choice()} to pick again."
             ) from None
-        for deb in downloads.iterdir():
-            extract = ["dpkg-deb", "-x", root.inside(deb), root.inside(into)]
-            root.run("unpack", extract, CACHE / "logs/unpack.log")
-            deb.unlink()
-        downloads.rmdir()
+
+
+def unpack(packages: Sequence[str], into: Path) -> None:
+    # That also fetches apt's lists.
+    release()
+    downloads = fresh_directory(into.with_name(f"{into.name}.debs"))
+    _apt_get(["download", *packages], cwd=root.inside(downloads))
+    for deb in downloads.iterdir():
+        extract = ["dpkg-deb", "-x", root.inside(deb), root.inside(into)]
+        root.run("unpack", extract, CACHE / "logs/unpack.log")
+        deb.unlink()
+    downloads.rmdir()
 
 
 def _choice() -> Path:

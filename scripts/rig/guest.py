@@ -8,9 +8,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
@@ -21,6 +23,9 @@ from .progress import RigError, child, last_lines
 _GUEST_SCRIPTS = CHECKOUT / "scripts/guest"
 _RUNS = CACHE / "runs"
 _KEEP_RUNS_SECONDS = 3 * 24 * 3600
+# rxe frees packets under a lock with interrupts off, and can deadlock if they are a page pool's.
+# virtio_net has none for large frames in buffers that are not merged.
+_NO_PAGE_POOL = "mrg_rxbuf=off,host_mtu=4200"
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,20 @@ class Outcome:
     """What went wrong with the kernel or the guest, whatever the command made of it."""
     directory: Path
     """Holds console.log and whatever the command left in $RESULTS."""
+
+
+@dataclass(frozen=True)
+class Variation:
+    """What sets a guest apart from the usual one."""
+
+    devices: Sequence[str] = ()
+    """More of QEMU's arguments."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """More for the job file, or other values."""
+    system: Path | None = None
+    """Another root file system, in the cache."""
+    dies_when: Callable[[], bool] = lambda: False
+    """QEMU is then killed, which is no fault."""
 
 
 def _directory(text: str) -> Path:
@@ -49,8 +68,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--smb-direct", action="store_true", help="build SMB with SMB Direct, if not yet built")
     add("--share", type=_directory, action="append", default=[], metavar="DIR",
         help="make DIR visible and writable at the same path")  # fmt: skip
+    add("--peer", type=shlex.split, metavar="COMMAND",
+        help="run COMMAND in a second guest, which has no library")  # fmt: skip
     add("--timeout", type=int, default=1800, metavar="SECONDS",
         help="call it a hang after this long; 0 for never (default: 1800)")  # fmt: skip
+
+
+def parse(flags: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    add_options(parser)
+    return parser.parse_args(flags)
 
 
 def prepare(options: argparse.Namespace) -> project.Build:
@@ -102,7 +129,17 @@ def _machine(kernel: kernels.Kernel, accelerator: Sequence[str]) -> list[str]:
     ]
 
 
-def _qemu(build: project.Build, options: argparse.Namespace, run: str, terminal: bool) -> list[str]:
+def _share(tag: str, path: str) -> list[str]:
+    return ["-virtfs", f"local,path={path},mount_tag={tag},security_model=none,multidevs=remap"]
+
+
+def _qemu(
+    build: project.Build,
+    options: argparse.Namespace,
+    run: str,
+    terminal: bool,
+    variation: Variation,
+) -> list[str]:
     kernel = build.kernel
     if options.icount:
         accelerator = ["-accel", "tcg", "-icount", "shift=0,sleep=off"]
@@ -119,10 +156,9 @@ def _qemu(build: project.Build, options: argparse.Namespace, run: str, terminal:
         parameters += " intel_iommu=on iommu.strict=1"
     argv += ["-initrd", root.inside(_initramfs(build)), "-append", parameters]
     argv += ["-serial", f"file:{run}/console.log"]
-    for tag, path, mode in (("root", "/", ",readonly=on"), ("host", "/", ""), ("run", run, "")):
-        share = f"local,path={path},mount_tag={tag},security_model=none,multidevs=remap{mode}"
-        argv += ["-virtfs", share]
-    argv += ["-device", "virtio-serial-pci"]
+    system = root.inside(variation.system) if variation.system else "/"
+    argv += [*_share("root", f"{system},readonly=on"), *_share("host", "/"), *_share("run", run)]
+    argv += ["-device", "virtio-serial-pci", *variation.devices]
     if terminal:
         return [*argv, "-chardev", "stdio,id=tty,signal=off", "-device", "virtconsole,chardev=tty"]
     for name in ("stdout", "stderr"):
@@ -131,7 +167,9 @@ def _qemu(build: project.Build, options: argparse.Namespace, run: str, terminal:
     return argv
 
 
-def _job(build: project.Build, options: argparse.Namespace, command: Sequence[str]) -> str:
+def _job(
+    build: project.Build, options: argparse.Namespace, command: Sequence[str], variation: Variation
+) -> str:
     """The settings that scripts/guest/boot reads."""
     size = shutil.get_terminal_size()
     settings = {
@@ -143,6 +181,8 @@ def _job(build: project.Build, options: argparse.Namespace, command: Sequence[st
         "shares": "\n".join(map(str, sorted([CHECKOUT, *options.share]))),
         "terminal_size": f"rows {size.lines} cols {size.columns}",
         "TERM": os.environ.get("TERM", "dumb"),
+        "wire_end": "",
+        **variation.settings,
     }
     lines = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
     return "\n".join([*lines, f"set -- {shlex.join(command)}", ""])
@@ -160,8 +200,15 @@ def _new_run() -> Path:
     return run
 
 
-def _watch(argv: Sequence[str], run: Path, timeout: int, terminal: bool, echo: bool) -> bool:
-    """Runs QEMU and relays the command's output. Returns whether it ended in time."""
+def _watch(
+    argv: Sequence[str],
+    run: Path,
+    timeout: int,
+    terminal: bool,
+    echo: bool,
+    stop: Callable[[], bool],
+) -> bool:
+    """Runs QEMU until it ends or `stop` says so, and relays the output. False on a time-out."""
     deadline = time.monotonic() + (timeout or float("inf"))
     with (
         (run / "stdout").open("rb") as out,
@@ -173,7 +220,7 @@ def _watch(argv: Sequence[str], run: Path, timeout: int, terminal: bool, echo: b
             (err, sys.stderr.buffer),
         ]
         while time.monotonic() < deadline:
-            ended = qemu.poll() is not None
+            ended = qemu.poll() is not None or stop()
             for source, sink in streams if echo else []:
                 sink.write(source.read())
                 sink.flush()
@@ -181,6 +228,68 @@ def _watch(argv: Sequence[str], run: Path, timeout: int, terminal: bool, echo: b
                 return True
             time.sleep(0.1)
     return False
+
+
+def boot(
+    build: project.Build,
+    options: argparse.Namespace,
+    command: Sequence[str],
+    variation: Variation,
+    *,
+    terminal: bool = False,
+    echo: bool = True,
+) -> Outcome:
+    for share in options.share:
+        if share == Path("/") or share.parts[1] in ("usr", "etc", "proc", "sys", "dev", "cache"):
+            raise RigError(f"cannot share {share}: the guest has its own")
+    directory = _new_run()
+    (directory / "job").write_text(_job(build, options, command, variation))
+    if terminal:
+        (directory / "terminal").touch()
+    qemu = _qemu(build, options, root.inside(directory), terminal, variation)
+    argv = root.command(qemu, shares=[CHECKOUT, *options.share])
+    in_time = _watch(argv, directory, options.timeout, terminal, echo, variation.dies_when)
+
+    console = directory / "console.log"
+    fault = verdict.first_report(console.read_text(errors="replace"))
+    status = directory / "status"
+    if not in_time:
+        fault = f"hang: no result in {options.timeout} s\n{fault or last_lines(console, 20)}"
+    elif not fault and variation.dies_when():
+        return Outcome(0, None, directory)
+    elif not fault and not status.exists():
+        fault = f"the guest stopped early\n{last_lines(console, 20)}"
+    if fault:
+        return Outcome(1, f"{fault}\nThe whole kernel log is {console}", directory)
+    return Outcome(int(status.read_text()), None, directory)
+
+
+def _on_the_wire(wire: Path, end: int) -> Variation:
+    """A NIC for each provider, joined to the other guest's by a Unix socket; and a directory."""
+    devices = _share("wire", root.inside(wire))
+    role = "server=on" if end == 1 else "server=off,reconnect-ms=200"
+    for name in ("rxe", "siw"):
+        socket = f"addr.type=unix,addr.path={root.inside(wire)}/{name}.socket"
+        devices += ["-netdev", f"stream,id={name},{role},{socket}"]
+        mac = f"52:54:00:00:0{int(name == 'siw')}:0{end}"
+        devices += ["-device", f"virtio-net-pci,netdev={name},mac={mac},romfile=,{_NO_PAGE_POOL}"]
+    return Variation(devices, {"wire_end": str(end)})
+
+
+def _run_peer(
+    build: project.Build, command: Sequence[str], wire: Path, over: threading.Event
+) -> str | None:
+    """Boots the peer anew whenever the first guest has it killed. Returns what went wrong."""
+    kill = wire / "kill"
+    variation = replace(_on_the_wire(wire, 2), dies_when=lambda: over.is_set() or kill.exists())
+    while not over.is_set():
+        outcome = boot(build, parse(["--c", "--timeout", "0"]), command, variation, echo=False)
+        if outcome.status != 0:
+            return outcome.fault or last_lines(outcome.directory / "stderr", 20) or "it failed"
+        if not kill.exists():
+            break
+        kill.unlink()
+    return None
 
 
 def run(
@@ -191,24 +300,16 @@ def run(
     terminal: bool = False,
     echo: bool = True,
 ) -> Outcome:
-    for share in options.share:
-        if share == Path("/") or share.parts[1] in ("usr", "etc", "proc", "sys", "dev", "cache"):
-            raise RigError(f"cannot share {share}: the guest has its own")
-    directory = _new_run()
-    (directory / "job").write_text(_job(build, options, command))
-    if terminal:
-        (directory / "terminal").touch()
-    qemu = _qemu(build, options, root.inside(directory), terminal)
-    argv = root.command(qemu, shares=[CHECKOUT, *options.share])
-    in_time = _watch(argv, directory, options.timeout, terminal, echo)
-
-    console = directory / "console.log"
-    fault = verdict.first_report(console.read_text(errors="replace"))
-    status = directory / "status"
-    if not in_time:
-        fault = f"hang: no result in {options.timeout} s\n{fault or last_lines(console, 20)}"
-    elif not fault and not status.exists():
-        fault = f"the guest stopped early\n{last_lines(console, 20)}"
-    if fault:
-        return Outcome(1, f"{fault}\nThe whole kernel log is {console}", directory)
-    return Outcome(int(status.read_text()), None, directory)
+    if not options.peer:
+        return boot(build, options, command, Variation(), terminal=terminal, echo=echo)
+    stock, wire, over = prepare(parse([])), _new_run(), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        peer = pool.submit(_run_peer, stock, options.peer, wire, over)
+        try:
+            first = _on_the_wire(wire, 1)
+            outcome = boot(build, options, command, first, terminal=terminal, echo=echo)
+        finally:
+            over.set()
+    if fault := peer.result():
+        return Outcome(1, f"{outcome.fault or ''}\nIn the peer: {fault}".strip(), outcome.directory)
+    return outcome

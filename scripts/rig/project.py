@@ -6,11 +6,11 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import rebind, root
+from admin import rebind
+
+from . import root
 from .cache import CACHE, CHECKOUT, digest, fresh_directory, locked
 from .kernels import Kernel
-
-_CONSUMERS = ("nvmet-rdma", "nvme-rdma", "rpcrdma", "ib_isert", "ib_srpt", "smbdirect")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _lay_out(build: Build, ours: list[Path], added: list[Path], original_consume
         _link(updates / module.name, module)
     if not original_consumers:
         known = {module.stem: module for module in [*kernel.modules.rglob("*.ko"), *added]}
-        for name in known.keys() & _CONSUMERS:
+        for name in known.keys() & rebind.CONSUMERS:
             bound = updates / f"{name}.ko"
             bound.unlink(missing_ok=True)
             bound.write_bytes(rebind.rebind(known[name].read_bytes()))

@@ -21,26 +21,27 @@ _PACKAGES = """
 _PROXY_SETTINGS = ("http_proxy", "https_proxy", "no_proxy")
 
 
-def _bootstrap() -> None:
+def bootstrap(into: Path, packages: Sequence[str], options: Sequence[str] = ()) -> None:
     host.require(host.TO_BOOTSTRAP)
     backports = (
         f'sed -n "1s/ {_SUITE} / {_SUITE}-backports /p" "$1/etc/apt/sources.list"'
         ' > "$1/etc/apt/sources.list.d/backports.list"'
     )
     mirror = os.environ.get("RDMA_RW_RS_MIRROR")
-    bootstrap = [
+    make = [
         "mmdebstrap",
         "--variant=apt",
         "--format=tar",
-        f"--include={','.join(_PACKAGES)}",
+        f"--include={','.join(packages)}",
+        *options,
         f"--setup-hook={backports}",
         _SUITE,
         "-",
         *([mirror] if mirror else []),
     ]
     # Through tar, so that the files belong to the user and `rm -r` can remove the cache.
-    unpack = ["tar", "-x", "--no-same-owner", "--exclude=./dev/*", "-C", str(fresh_directory(ROOT))]
-    pipeline = f"{shlex.join(bootstrap)} | {shlex.join(unpack)}"
+    unpack = ["tar", "-x", "--no-same-owner", "--exclude=./dev/*", "-C", str(fresh_directory(into))]
+    pipeline = f"{shlex.join(make)} | {shlex.join(unpack)}"
     run_logged("Debian root", ["bash", "-o", "pipefail", "-c", pipeline], CACHE / "logs/root.log")
 
 
@@ -48,7 +49,8 @@ def prepare() -> None:
     host.require(host.TO_RUN)
     if os.geteuid() != 0:
         host.require_user_namespaces()
-    step(ROOT, " ".join(_PACKAGES), "Making a Debian root (about 3 minutes)", _bootstrap)
+    title = "Making a Debian root (about 3 minutes)"
+    step(ROOT, " ".join(_PACKAGES), title, lambda: bootstrap(ROOT, _PACKAGES))
 
 
 def inside(path: Path) -> str:
@@ -56,13 +58,27 @@ def inside(path: Path) -> str:
     return str(Path("/cache") / path.relative_to(CACHE))
 
 
+def as_root() -> list[str]:
+    """bubblewrap's arguments for that."""
+    return [] if os.geteuid() == 0 else ["--unshare-user", "--uid", "0", "--gid", "0"]
+
+
+def with_network(system: Path) -> list[str]:
+    """bubblewrap's arguments for the host's name resolution and proxies."""
+    arguments = []
+    for name in ("/etc/resolv.conf", "/etc/hosts"):
+        (system / name.lstrip("/")).touch()
+        arguments += ["--ro-bind-try", name, name]
+    for name in os.environ.keys() & _PROXY_SETTINGS:
+        arguments += ["--setenv", name, os.environ[name]]
+    return arguments
+
+
 def command(
     argv: Sequence[str], *, shares: Sequence[Path] = (), cwd: str = "/", network: bool = False
 ) -> list[str]:
     """Wraps a command so that it runs inside the root, with `shares` at their own paths."""
-    wrapper = ["bwrap", "--die-with-parent", "--unshare-pid", "--clearenv"]
-    if os.geteuid() != 0:
-        wrapper += ["--unshare-user", "--uid", "0", "--gid", "0"]
+    wrapper = ["bwrap", "--die-with-parent", "--unshare-pid", "--clearenv", *as_root()]
     for name in ("usr", "etc", "var"):
         wrapper += ["--ro-bind", str(ROOT / name), f"/{name}"]
     for name in ("bin", "sbin", "lib", "lib64"):
@@ -70,13 +86,7 @@ def command(
     wrapper += ["--proc", "/proc", "--dev", "/dev", "--dev-bind-try", "/dev/kvm", "/dev/kvm"]
     wrapper += ["--tmpfs", "/tmp", "--tmpfs", "/var/tmp", "--bind", str(CACHE), "/cache"]
     settings = {"PATH": "/usr/sbin:/usr/bin", "HOME": "/tmp", "LC_ALL": "C.UTF-8"}
-    if network:
-        for name in ("/etc/resolv.conf", "/etc/hosts"):
-            (ROOT / name.lstrip("/")).touch()
-            wrapper += ["--ro-bind-try", name, name]
-        settings |= {name: os.environ[name] for name in _PROXY_SETTINGS if name in os.environ}
-    else:
-        wrapper += ["--unshare-net"]
+    wrapper += with_network(ROOT) if network else ["--unshare-net"]
     for name, value in settings.items():
         wrapper += ["--setenv", name, value]
     for share in sorted(shares):

@@ -52,11 +52,7 @@ class Job:
     def options(self) -> argparse.Namespace | None:
         """The guest's options; None for a test that runs on the host."""
         flags = shlex.split(f"{self.run} ".partition(" -- ")[0])
-        if flags == ["host"]:
-            return None
-        parser = argparse.ArgumentParser(prog=str(self.script))
-        guest.add_options(parser)
-        return parser.parse_args(flags)
+        return None if flags == ["host"] else guest.parse(flags)
 
 
 def jobs() -> Iterator[Job]:

@@ -4,7 +4,6 @@
 import contextlib
 import io
 import runpy
-import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,19 +12,6 @@ from support.tap import expect
 from frwr_lib import device, mount
 
 _tool = runpy.run_path("scripts/frwr")
-
-
-def error_of(function: Callable[..., object], *arguments: object) -> int | None:
-    try:
-        function(*arguments)
-    except OSError as error:
-        return error.errno
-    return None
-
-
-def shell(command: str) -> str:
-    done = subprocess.run(["bash", "-ec", command], stdout=subprocess.PIPE, text=True, check=True)
-    return done.stdout
 
 
 def _run(argv: tuple[object, ...], stderr: str | None = None) -> tuple[object, str, str]:

@@ -11,7 +11,7 @@ sys.path.insert(0, "scripts")
 _results: list[bool] = []
 
 
-def check(name: str, test: Callable[..., object], *arguments: object) -> None:
+def check(name: str, test: Callable[..., object], *arguments: object) -> bool:
     try:
         test(*arguments)
         _results.append(True)
@@ -19,6 +19,7 @@ def check(name: str, test: Callable[..., object], *arguments: object) -> None:
         print(traceback.format_exc())
         _results.append(False)
     print("ok" if _results[-1] else "not ok", name, flush=True)
+    return _results[-1]
 
 
 def finish() -> NoReturn:

@@ -1,13 +1,19 @@
 # SPDX-License-Identifier: GPL-2.0
 """Points a built module's calls of ib_core's READ/WRITE API and MR pool at the library."""
 
+import gzip
+import lzma
 import re
+import shutil
 import struct
+import subprocess
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from .progress import RigError
+from . import AdminError
 
+CONSUMERS = ("nvmet-rdma", "nvme-rdma", "rpcrdma", "ib_isert", "ib_srpt", "smbdirect")
 _HEADER = Path(__file__).resolve().parents[2] / "include/rdma_rw_rs.h"
 _FAMILY = re.compile(r"rdma_rw_|ib_mr_pool_")
 _SIGNATURE_MARK = b"~Module signature appended~\n"
@@ -61,10 +67,10 @@ def _rebind(elf: bytes) -> bytes:
             imports[names[name_at : names.index(0, name_at)].decode()] = at
     calls = {name: at for name, at in imports.items() if _FAMILY.match(name)}
     if unknown := sorted(calls.keys() - _exports()):
-        raise RigError(f"it would end up half bound: the library has no {', '.join(unknown)}")
+        raise AdminError(f"it would end up half bound: the library has no {', '.join(unknown)}")
     if not calls:
         bound = any(f"rs_{name}" in imports for name in _exports())
-        raise RigError("it is already bound" if bound else "it calls nothing that can be bound")
+        raise AdminError("it is already bound" if bound else "it calls nothing that can be bound")
 
     # The longer names go in a new string table at the end, so that nothing else moves.
     result = bytearray(elf)
@@ -78,11 +84,25 @@ def _rebind(elf: bytes) -> bytes:
 def rebind(module: bytes) -> bytes:
     """Returns the module with every such call bound, and without its signature."""
     if not module.startswith(b"\x7fELF\x02\x01") or b"vermagic=" not in module:
-        raise RigError("it is not a 64-bit little-endian kernel module")
+        raise AdminError("it is not a 64-bit little-endian kernel module")
     try:
         return _rebind(_without_signature(module))
     except (struct.error, ValueError, IndexError, OverflowError):
-        raise RigError("it is truncated or damaged") from None
+        raise AdminError("it is truncated or damaged") from None
+
+
+def read_module(path: Path) -> bytes:
+    data = path.read_bytes()
+    try:
+        if data.startswith(b"\x28\xb5\x2f\xfd"):
+            if not shutil.which("zstd"):
+                raise AdminError("install zstd, to unpack it")
+            return subprocess.check_output(["zstd", "-dcqq"], input=data)
+        if data.startswith(b"\xfd7zXZ"):
+            return lzma.decompress(data)
+        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    except (lzma.LZMAError, zlib.error, EOFError, subprocess.CalledProcessError):
+        raise AdminError("it is truncated or damaged") from None
 
 
 def dependencies(module: bytes) -> str:
