@@ -38,3 +38,7 @@ targets += bindings_generated.rs
 ifeq ($(RDMA_RW_RS_TESTS),y)
 include $(wildcard $(src)/kunit/*/Kbuild.inc)
 endif
+
+ifneq ($(RDMA_RW_RS_TESTS)$(RDMA_RW_RS_DOC),)
+include $(src)/docs/Kbuild.inc
+endif

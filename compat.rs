@@ -6,7 +6,7 @@
 mod linux_7_2;
 
 #[cfg(linux_7_2)]
-pub use linux_7_2::codes;
+pub(crate) use linux_7_2::codes;
 #[cfg(linux_7_2)]
 pub(crate) use linux_7_2::{
     bvec_offset, new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard, DMA_FROM_DEVICE, DMA_TO_DEVICE,

@@ -22,12 +22,23 @@
 //!
 //! # Examples
 //!
-//! ```ignore
-//! let connection = Connection::connect(server, &Config::default(), timeout)?;
-//! let registration = connection.register(Buffer::new(65536)?, Access::Write, timeout)?;
-//! connection.send(&encode(registration.regions()), timeout)?;
-//! let _done = connection.receive(timeout)?;
-//! let buffer = registration.invalidate().wait(timeout)?;
+//! ```
+//! use kernel::time::Delta;
+//! use rdma_rw_rs::{
+//!     conn::{Access, Buffer, Connection},
+//!     prelude::*,
+//! };
+//!
+//! /// Lets the peer fill a page.
+//! fn fetch(connection: &Connection, timeout: Delta) -> Result<Buffer> {
+//!     let registration = connection.register(Buffer::new(4096)?, Access::Write, timeout)?;
+//!     for region in registration.regions() {
+//!         let mut request = [region.addr, region.key.into()].map(u64::to_be);
+//!         connection.send(request.as_mut_bytes(), timeout)?;
+//!     }
+//!     let _done = connection.receive(timeout)?;
+//!     Ok(registration.invalidate().wait(timeout)?)
+//! }
 //! ```
 
 mod buffer;

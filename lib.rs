@@ -9,6 +9,8 @@
 //! - [`rw`]: READ/WRITE contexts, for callers that own their QP and accept `unsafe`.
 //! - `c_api`: the `rs_*` exports for C consumers.
 //! - [`conn`]: connections, transfers and registrations for safe Rust.
+//!
+//! To write a protocol, start at [`conn`].
 
 pub mod bindings;
 mod c_api;

@@ -11,12 +11,20 @@
 //!
 //! # Examples
 //!
-//! ```ignore
-//! let pool = MrPool::rdma(qp);
-//! pool.grow(8, MrShape::Pages { depth: 32 })?;
-//! let mr = pool.get().ok_or(EAGAIN)?;
-//! drop(mr);
-//! pool.destroy();
+//! ```
+//! use rdma_rw_rs::{
+//!     mr_pool::MrPool,
+//!     prelude::*,
+//!     verbs::{MrShape, Qp},
+//! };
+//!
+//! fn borrow_one(qp: &Qp) -> Result {
+//!     let pool = MrPool::rdma(qp);
+//!     pool.grow(8, MrShape::Pages { depth: 32 })?;
+//!     drop(pool.get().ok_or(EAGAIN)?);
+//!     pool.destroy();
+//!     Ok(())
+//! }
 //! ```
 
 mod chain;
@@ -335,10 +343,9 @@ impl<'a> MrLeases<'a> {
 
     /// The newest lease's MR.
     pub(crate) fn last(&self) -> Option<&Mr> {
+        let mr = self.chain.last_added()?;
         // SAFETY: The chain alone has the MR.
-        self.chain
-            .last_added()
-            .map(|mr| unsafe { Mr::from_raw(mr.as_ptr()) })
+        Some(unsafe { Mr::from_raw(mr.as_ptr()) })
     }
 
     /// Gives up the oldest lease.

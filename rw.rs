@@ -17,13 +17,25 @@
 //!
 //! # Examples
 //!
-//! ```ignore
-//! let request = Request::new(Direction::Read, remote_addr, rkey);
-//! let wrs = unsafe { ctx.init_sg(qp, port, SgList::from_raw(sg, count)?, 0, request)? };
-//! // ... reserve `wrs` entries of the send queue ...
-//! unsafe { ctx.post(qp, cqe, core::ptr::null_mut())? };
-//! // ... wait for `cqe` ...
-//! unsafe { ctx.destroy(qp) };
+//! ```
+//! use rdma_rw_rs::{
+//!     bindings::ib_cqe,
+//!     prelude::*,
+//!     rw::{RawCtx, Request, SgList},
+//!     verbs::Qp,
+//! };
+//!
+//! /// # Safety
+//! ///
+//! /// `ctx` must be idle. It, the list and `cqe` must stay in place until `cqe` has completed or
+//! /// the QP is drained, and then the caller calls `ctx.destroy(qp)`.
+//! unsafe fn go(ctx: &RawCtx, qp: &Qp, sg: SgList<'_>, to: Request, cqe: *mut ib_cqe) -> Result {
+//!     // SAFETY: The caller keeps everything in place.
+//!     unsafe {
+//!         let _send_queue_entries = ctx.init_sg(qp, 1, sg, 0, to)?;
+//!         RawCtx::post(ctx, qp, cqe, core::ptr::null_mut())
+//!     }
+//! }
 //! ```
 
 mod block;

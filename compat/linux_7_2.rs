@@ -17,7 +17,7 @@ pub(crate) fn bvec_offset(iter: &bvec_iter) -> u32 {
 }
 
 /// The error codes that the library and its client use, beyond those of the kernel crate.
-pub mod codes {
+pub(crate) mod codes {
     use kernel::{bindings, error::Error};
 
     macro_rules! codes {

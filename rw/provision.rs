@@ -61,13 +61,16 @@ pub(super) fn mr_depth(device: &Device, integrity: bool) -> u32 {
 ///
 /// # Examples
 ///
-/// ```ignore
-/// let provision = Provision::new(device.port(1)?);
-/// attr.cap.max_send_wr = provision.send_queue_size(own_wrs, contexts)?;
-/// // ... create the QP ...
-/// provision.create_mrs(qp, contexts)?;
-/// // ... use and destroy contexts ...
-/// Provision::destroy_mrs(qp);
+/// ```
+/// use rdma_rw_rs::{prelude::*, rw::Provision, verbs::{Port, Qp}};
+///
+/// /// `create` takes the QP's `max_send_wr`.
+/// fn set_up<'a>(port: Port<'_>, create: impl FnOnce(u32) -> Result<&'a Qp>) -> Result<&'a Qp> {
+///     let (provision, own_wrs, contexts) = (Provision::new(port), 32, 16);
+///     let qp = create(provision.send_queue_size(own_wrs, contexts)?)?;
+///     provision.create_mrs(qp, contexts)?;
+///     Ok(qp)
+/// }
 /// ```
 #[derive(Clone, Copy)]
 pub struct Provision<'a> {

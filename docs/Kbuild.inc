@@ -1,0 +1,29 @@
+# SPDX-License-Identifier: GPL-2.0
+# The documentation's examples, which are compiled, and the rustdoc pages.
+
+example_sources := $(wildcard $(src)/*.rs $(src)/conn/*.rs $(src)/rw/*.rs) $(src)/docs/rust-api.md
+
+quiet_cmd_examples = EXAMPLES $@
+      cmd_examples = $(AWK) -f $(real-prereqs) > $@
+
+$(obj)/examples.rs: $(src)/scripts/doc-examples.awk $(example_sources) FORCE
+	$(call if_changed,examples)
+
+RUSTFLAGS_examples.o := $(use_library)
+$(obj)/examples.o: $(obj)/lib.o
+always-y += examples.o
+targets += examples.rs
+
+ifdef RDMA_RW_RS_DOC
+quiet_cmd_rustdoc = RUSTDOC $(RDMA_RW_RS_DOC)
+      cmd_rustdoc = OBJTREE=$(abspath $(objtree)) RUST_MODFILE=rdma_rw_rs $(RUSTDOC) \
+	$(filter-out --remap-path-% -Zdebuginfo% -Zdwarf%,$(rust_flags)) -Dwarnings -Zunstable-options \
+	-Zcrate-attr=no_std -Zcrate-attr='feature($(rust_allowed_features))' \
+	$(foreach crate,kernel pin_init zerocopy zerocopy_derive,--extern $(crate)) \
+	--extern-html-root-url kernel=https://rust.docs.kernel.org/ \
+	-L $(objtree)/rust --sysroot=/dev/null --crate-name rdma_rw_rs --out-dir $(RDMA_RW_RS_DOC) $<
+
+$(obj)/rustdoc: $(src)/lib.rs $(obj)/examples.o FORCE
+	$(call cmd,rustdoc)
+always-y += rustdoc
+endif
