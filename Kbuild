@@ -24,6 +24,8 @@ $(obj)/frwr.o: $(obj)/lib.o
 
 include $(src)/scripts/Kbuild.rust
 
+$(eval $(call export_rust,c_api/rust_exports,lib.o verbs/shims.o stats/counters.o trace/events.o))
+
 # What the kernel crate does not bind: the RDMA headers, and the types that they embed.
 # bindgen gets the layout of ib_user_mad_reg_req wrong, and nothing here uses it.
 $(obj)/bindings_generated.rs: private bindgen_flags := $(compat_bindgen_flags) \

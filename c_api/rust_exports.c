@@ -5,4 +5,4 @@
 
 #define EXPORT_RUST(symbol) extern char symbol; EXPORT_SYMBOL_GPL(symbol)
 
-#include "rust_exports_generated.h"
+#include "c_api/rust_exports_generated.h"

@@ -16,13 +16,6 @@ $(obj)/$(strict)/shims_generated.rs: private bindgen_flags := \
 	--opaque-type 'pt_iommu(_info)?|iommu_iotlb_gather'
 $(obj)/$(strict)/shims_generated.rs: $(src)/$(strict)/shims.h FORCE
 	$(call if_changed_dep,bindgen)
+targets += $(strict)/shims_generated.rs
 
-$(obj)/$(strict)/exports_generated.h: $(obj)/$(strict)/lib.o FORCE
-	$(call if_changed,rust_exports)
-$(obj)/$(strict)/exports.o: $(obj)/$(strict)/exports_generated.h
-targets += $(strict)/shims_generated.rs $(strict)/exports_generated.h
-
-ifdef CONFIG_MODVERSIONS
-$(obj)/$(strict)/exports.o: private cmd_gensymtypes_c = $(call getexportsymbols,\1) | \
-	$(objtree)/scripts/gendwarfksyms/gendwarfksyms $(obj)/$(strict)/lib.o
-endif
+$(eval $(call export_rust,$(strict)/exports,$(strict)/lib.o))

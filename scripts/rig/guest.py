@@ -8,11 +8,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -23,9 +21,6 @@ from .progress import RigError, child, last_lines
 _GUEST_SCRIPTS = CHECKOUT / "scripts/guest"
 _RUNS = CACHE / "runs"
 _KEEP_RUNS_SECONDS = 3 * 24 * 3600
-# rxe frees packets under a lock with interrupts off, and can deadlock if they are a page pool's.
-# virtio_net has none for large frames in buffers that are not merged.
-_NO_PAGE_POOL = "mrg_rxbuf=off,host_mtu=4200"
 
 
 @dataclass(frozen=True)
@@ -50,6 +45,9 @@ class Variation:
     """Another root file system, in the cache."""
     dies_when: Callable[[], bool] = lambda: False
     """QEMU is then killed, which is no fault."""
+
+
+_USUAL = Variation()
 
 
 def _directory(text: str) -> Path:
@@ -129,7 +127,7 @@ def _machine(kernel: kernels.Kernel, accelerator: Sequence[str]) -> list[str]:
     ]
 
 
-def _share(tag: str, path: str) -> list[str]:
+def share(tag: str, path: str) -> list[str]:
     return ["-virtfs", f"local,path={path},mount_tag={tag},security_model=none,multidevs=remap"]
 
 
@@ -157,7 +155,7 @@ def _qemu(
     argv += ["-initrd", root.inside(_initramfs(build)), "-append", parameters]
     argv += ["-serial", f"file:{run}/console.log"]
     system = root.inside(variation.system) if variation.system else "/"
-    argv += [*_share("root", f"{system},readonly=on"), *_share("host", "/"), *_share("run", run)]
+    argv += [*share("root", f"{system},readonly=on"), *share("host", "/"), *share("run", run)]
     argv += ["-device", "virtio-serial-pci", *variation.devices]
     if terminal:
         return [*argv, "-chardev", "stdio,id=tty,signal=off", "-device", "virtconsole,chardev=tty"]
@@ -188,7 +186,7 @@ def _job(
     return "\n".join([*lines, f"set -- {shlex.join(command)}", ""])
 
 
-def _new_run() -> Path:
+def new_directory() -> Path:
     _RUNS.mkdir(exist_ok=True)
     for old in _RUNS.iterdir():
         if time.time() - old.stat().st_mtime > _KEEP_RUNS_SECONDS:
@@ -230,19 +228,19 @@ def _watch(
     return False
 
 
-def boot(
+def run(
     build: project.Build,
     options: argparse.Namespace,
     command: Sequence[str],
-    variation: Variation,
+    variation: Variation = _USUAL,
     *,
     terminal: bool = False,
     echo: bool = True,
 ) -> Outcome:
-    for share in options.share:
-        if share == Path("/") or share.parts[1] in ("usr", "etc", "proc", "sys", "dev", "cache"):
-            raise RigError(f"cannot share {share}: the guest has its own")
-    directory = _new_run()
+    for path in options.share:
+        if path == Path("/") or path.parts[1] in ("usr", "etc", "proc", "sys", "dev", "cache"):
+            raise RigError(f"cannot share {path}: the guest has its own")
+    directory = new_directory()
     (directory / "job").write_text(_job(build, options, command, variation))
     if terminal:
         (directory / "terminal").touch()
@@ -262,54 +260,3 @@ def boot(
     if fault:
         return Outcome(1, f"{fault}\nThe whole kernel log is {console}", directory)
     return Outcome(int(status.read_text()), None, directory)
-
-
-def _on_the_wire(wire: Path, end: int) -> Variation:
-    """A NIC for each provider, joined to the other guest's by a Unix socket; and a directory."""
-    devices = _share("wire", root.inside(wire))
-    role = "server=on" if end == 1 else "server=off,reconnect-ms=200"
-    for name in ("rxe", "siw"):
-        socket = f"addr.type=unix,addr.path={root.inside(wire)}/{name}.socket"
-        devices += ["-netdev", f"stream,id={name},{role},{socket}"]
-        mac = f"52:54:00:00:0{int(name == 'siw')}:0{end}"
-        devices += ["-device", f"virtio-net-pci,netdev={name},mac={mac},romfile=,{_NO_PAGE_POOL}"]
-    return Variation(devices, {"wire_end": str(end)})
-
-
-def _run_peer(
-    build: project.Build, command: Sequence[str], wire: Path, over: threading.Event
-) -> str | None:
-    """Boots the peer anew whenever the first guest has it killed. Returns what went wrong."""
-    kill = wire / "kill"
-    variation = replace(_on_the_wire(wire, 2), dies_when=lambda: over.is_set() or kill.exists())
-    while not over.is_set():
-        outcome = boot(build, parse(["--c", "--timeout", "0"]), command, variation, echo=False)
-        if outcome.status != 0:
-            return outcome.fault or last_lines(outcome.directory / "stderr", 20) or "it failed"
-        if not kill.exists():
-            break
-        kill.unlink()
-    return None
-
-
-def run(
-    build: project.Build,
-    options: argparse.Namespace,
-    command: Sequence[str],
-    *,
-    terminal: bool = False,
-    echo: bool = True,
-) -> Outcome:
-    if not options.peer:
-        return boot(build, options, command, Variation(), terminal=terminal, echo=echo)
-    stock, wire, over = prepare(parse([])), _new_run(), threading.Event()
-    with ThreadPoolExecutor() as pool:
-        peer = pool.submit(_run_peer, stock, options.peer, wire, over)
-        try:
-            first = _on_the_wire(wire, 1)
-            outcome = boot(build, options, command, first, terminal=terminal, echo=echo)
-        finally:
-            over.set()
-    if fault := peer.result():
-        return Outcome(1, f"{outcome.fault or ''}\nIn the peer: {fault}".strip(), outcome.directory)
-    return outcome

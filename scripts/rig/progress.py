@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NoReturn
 
+_children: set["subprocess.Popen[bytes]"] = set()
+
 
 class RigError(Exception):
     """A failure whose message is all that the user needs."""
@@ -19,9 +21,16 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def _interrupt(*_: object) -> NoReturn:
+    """Only the main thread unwinds, so the children of the others are stopped here."""
+    for process in _children.copy():
+        process.terminate()
+    raise KeyboardInterrupt
+
+
 def run_main(main: Callable[[], int]) -> NoReturn:
     """Runs a script's main function, so that a signal unwinds it and stops its children."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _interrupt)
     try:
         sys.exit(main())
     except RigError as error:
@@ -38,9 +47,11 @@ def child(
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """A process that does not outlive the block."""
     process = subprocess.Popen(command, stdin=stdin, stdout=output, stderr=output)
+    _children.add(process)
     try:
         yield process
     finally:
+        _children.remove(process)
         process.terminate()
         process.wait()
 
