@@ -21,6 +21,8 @@ from .progress import RigError, child, last_lines
 _GUEST_SCRIPTS = CHECKOUT / "scripts/guest"
 _RUNS = CACHE / "runs"
 _KEEP_RUNS_SECONDS = 3 * 24 * 3600
+# QEMU runs and counts a string instruction byte by byte, so the kernel should not prefer them.
+_EMULATED_CPU = "max,-erms,-fsrm,-fsrs"
 
 
 @dataclass(frozen=True)
@@ -140,11 +142,11 @@ def _qemu(
 ) -> list[str]:
     kernel = build.kernel
     if options.icount:
-        accelerator = ["-accel", "tcg", "-icount", "shift=0,sleep=off"]
-        # QEMU would count each byte of a string instruction, and so overprice memset().
-        accelerator += ["-cpu", "max,-erms,-fsrm,-fsrs"]
+        accelerator = ["-accel", "tcg", "-icount", "shift=0,sleep=off", "-cpu", _EMULATED_CPU]
+    elif _kvm_works(kernel):
+        accelerator = ["-accel", "kvm", "-smp", "2"]
     else:
-        accelerator = ["-accel", "kvm" if _kvm_works(kernel) else "tcg", "-smp", "2"]
+        accelerator = ["-accel", "tcg", "-smp", "2", "-cpu", f"{_EMULATED_CPU},la57=off"]
     argv = _machine(kernel, accelerator)
     parameters = "console=ttyS0 loglevel=5 panic=-1 oops=panic printk.devkmsg=on no_timer_check"
     if options.iommu:
