@@ -10,7 +10,7 @@ SECTOR = 512
 LONGEST = 1 << 20
 _NOISE = random.Random(0).randbytes(2 * LONGEST)
 _WORD = struct.Struct("<I")
-ATTEMPTED, ACKNOWLEDGED, VERIFIED, WRONG = range(4)
+ATTEMPTED, ACKNOWLEDGED, VERIFIED, WRONG, READ_ONLY = _FIELDS = range(5)
 
 
 def content(slot: int, generation: int, size: int) -> bytes:
@@ -20,18 +20,18 @@ def content(slot: int, generation: int, size: int) -> bytes:
 
 
 class Ledger:
-    """Four numbers for each slot of the storage. Only one thread writes those of a slot."""
+    """A few numbers for each slot of the storage. Each number has only one writer."""
 
     def __init__(self, path: Path) -> None:
         self.name = path.name
         self._file = os.open(path, os.O_RDWR | os.O_CREAT)
 
     def get(self, slot: int, field: int) -> int:
-        word = os.pread(self._file, _WORD.size, (slot * 4 + field) * _WORD.size)
+        word = os.pread(self._file, _WORD.size, (slot * len(_FIELDS) + field) * _WORD.size)
         return int.from_bytes(word, "little")
 
     def set(self, slot: int, field: int, value: int) -> None:
-        os.pwrite(self._file, _WORD.pack(value), (slot * 4 + field) * _WORD.size)
+        os.pwrite(self._file, _WORD.pack(value), (slot * len(_FIELDS) + field) * _WORD.size)
 
     def advance(self, slot: int, field: int) -> int:
         value = self.get(slot, field) + 1

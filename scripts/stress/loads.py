@@ -17,7 +17,7 @@ from frwr_lib import FrwrError, mount
 from frwr_lib.device import Session
 
 from . import wait_until
-from .ledger import ACKNOWLEDGED, ATTEMPTED, VERIFIED, WRONG, Ledger, content
+from .ledger import ACKNOWLEDGED, ATTEMPTED, READ_ONLY, VERIFIED, WRONG, Ledger, content
 
 STRIDE = 128 << 10
 STORAGE_BYTES = 4 * STRIDE
@@ -80,6 +80,10 @@ class Load(abc.ABC):
         if self._process:
             os.kill(self._process, signal.SIGCONT)
 
+    def allow_writes(self, allowed: bool) -> None:
+        for slot in self.slots:
+            self.ledger.set(slot, READ_ONLY, not allowed)
+
     def kill(self) -> None:
         if process := self._process:
             os.kill(process, signal.SIGKILL)
@@ -114,6 +118,8 @@ class Blocks(Load):
                 pages[:] = bytes(size)
                 _whole(os.preadv(file, [pages], place), size)
                 self._record(slot, self.ledger.allows(slot, pages[:]))
+                if self.ledger.get(slot, READ_ONLY):
+                    continue
                 generation = self.ledger.advance(slot, ATTEMPTED)
                 pages[:] = content(slot, generation, size)
                 _whole(os.pwritev(file, [pages], place), size)
@@ -146,19 +152,26 @@ class Copies(Load):
             # Shallow MRs put several in each call.
             session.connect(self._server, 20049, handle, 2, 4, 15)
             for _ in self._turns():
-                generation = self.ledger.advance(slot, ATTEMPTED)
-                rest = sent = self._version(generation)
-                session.create(self.ledger.name, 0o644)
-                while rest:
-                    rest = rest[session.write(rest) :]
-                session.publish(self.ledger.name)
-                self.ledger.set(slot, ACKNOWLEDGED, generation)
+                if not self.ledger.get(slot, READ_ONLY):
+                    self._put(session, slot)
                 session.open(self.ledger.name)
-                self._record(slot, b"".join(iter(lambda: session.read(1 << 20), b"")) == sent)
+                received = b"".join(iter(lambda: session.read(1 << 20), b""))
+                self._record(slot, self._is_current(received))
+
+    def _put(self, session: Session, slot: int) -> None:
+        generation = self.ledger.advance(slot, ATTEMPTED)
+        rest = self._version(generation)
+        session.create(self.ledger.name, 0o644)
+        while rest:
+            rest = rest[session.write(rest) :]
+        session.publish(self.ledger.name)
+        self.ledger.set(slot, ACKNOWLEDGED, generation)
+
+    def _is_current(self, found: bytes) -> bool:
+        return found in map(self._version, self.ledger.candidates(0))
 
     def audit(self, storage: Path) -> None:
-        versions = map(self._version, self.ledger.candidates(0))
-        assert storage.read_bytes() in versions, f"{storage} is no file that was sent"
+        assert self._is_current(storage.read_bytes()), f"{storage} is no file that was sent"
 
 
 def _whole(done: int, size: int) -> None:

@@ -41,7 +41,7 @@ def main(seconds: int, seed: int) -> None:
         shell("allow_allocation_faults")
     rounds = [(s, trouble) for s in stage.scenes for trouble in troubles.for_site(s.site)]
     # A round on the wire takes several times as long.
-    rounds += [(s, trouble) for s, trouble in rounds if not s.site.peer] * (1 if DEBUG else 4)
+    rounds += [(s, trouble) for s, trouble in rounds if not s.site.peer] * (1 if DEBUG else 6)
     if WITH_LIBRARY:
         rounds += [(s, _with_the_scripted_peer(chance)) for s in stage.scenes if not s.site.peer]
 

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0
 """The servers of the guest with the library, and one round of trouble under load."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from . import DEBUG, counters, nvme, shell, succeeds, wait_until
@@ -49,6 +50,18 @@ class Scene:
         """Until each thread has made so many more. The second is of a write that began later."""
         for load, before in [(load, load.progress()) for load in self._loads]:
             _await_checks(load, [done + count for done in before])
+
+    @contextlib.contextmanager
+    def server_may_hang_up(self) -> Iterator[None]:
+        """siw never completes a READ that is outstanding then, so its loads stop writing."""
+        held = self._loads if self.site.provider == "siw" else []
+        for load in held:
+            load.allow_writes(False)
+        if held:
+            self.await_checks(2)
+        yield
+        for load in held:
+            load.allow_writes(True)
 
     def audit(self) -> None:
         self.initiators.disk.audit(self.target.disk)

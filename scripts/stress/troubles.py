@@ -22,18 +22,19 @@ def disconnect(_: Stage, scene: Scene) -> int:
 
 
 def remove_port(_: Stage, scene: Scene) -> int:
-    scene.target.close_port()
+    with scene.server_may_hang_up():
+        scene.target.close_port()
     scene.target.open_port()
     return 1
 
 
 @contextlib.contextmanager
 def _nfsd_stopped(scene: Scene) -> Iterator[None]:
-    """svcrdma forgets a call that comes while it stops, and the device can then not be removed.
+    """svcrdma forgets a connection request that comes while it stops.
 
     So no client may reconnect just then. Pausing ours leaves its calls in flight.
     """
-    with scene.initiators.nfs_cut_off():
+    with scene.server_may_hang_up(), scene.initiators.nfs_cut_off():
         scene.copies.pause()
         Path("/proc/fs/nfsd/threads").write_text("0\n")
         scene.copies.resume()
@@ -56,7 +57,8 @@ def _make_the_device_anew(scene: Scene) -> None:
 
 
 def delete_link(_: Stage, scene: Scene) -> int:
-    _make_the_device_anew(scene)
+    with scene.server_may_hang_up():
+        _make_the_device_anew(scene)
     scene.initiators.host.connect()
     return 2 + _CLIENT
 
@@ -117,8 +119,9 @@ def flap_the_link(_: Stage, scene: Scene) -> int:
 
 def kill_the_peer(_: Stage, scene: Scene) -> int:
     request = WIRE / "kill"
-    request.touch()
-    wait_until(lambda: not request.exists(), "the peer is dead")
+    with scene.server_may_hang_up():
+        request.touch()
+        wait_until(lambda: not request.exists(), "the peer is dead")
     return 2 + _CLIENT
 
 
