@@ -15,6 +15,9 @@ use crate::{
 use core::net::SocketAddr;
 use kernel::{sync::Arc, time::Delta};
 
+/// rdma_cm picks a port without asking TCP, where siw can then find it taken.
+pub(super) const PORT_RETRIES: u32 = 32;
+
 /// Closes the connection when it is dropped.
 pub(super) struct Owner {
     pub(super) shared: Arc<Shared>,
@@ -58,9 +61,16 @@ impl Caller {
         Ok(Endpoint {
             limits: self.owner.limits()?,
             owner: self.owner,
-            offer: Some(self.offer),
+            role: Role::Answers(self.offer),
         })
     }
+}
+
+#[allow(clippy::large_enum_variant, reason = "an endpoint is short-lived")]
+enum Role {
+    /// With the time-out for finding the route.
+    Calls(SocketAddr, Delta),
+    Answers(Offer),
 }
 
 /// One end of a connection to be, whose device is known.
@@ -70,8 +80,7 @@ impl Caller {
 pub struct Endpoint {
     owner: Owner,
     limits: Limits,
-    /// If it is the peer that calls.
-    offer: Option<Offer>,
+    role: Role,
 }
 
 impl Endpoint {
@@ -87,7 +96,7 @@ impl Endpoint {
         Ok(Self {
             limits: owner.limits()?,
             owner,
-            offer: None,
+            role: Role::Calls(peer, timeout),
         })
     }
 
@@ -98,14 +107,33 @@ impl Endpoint {
 
     /// What a calling peer sent, which the transport may have padded with zeroes.
     pub fn private_data(&self) -> &[u8] {
-        self.offer.as_ref().map_or(&[], Offer::private_data)
+        match &self.role {
+            Role::Calls(..) => &[],
+            Role::Answers(offer) => offer.private_data(),
+        }
     }
 
     /// Creates the queues and the pools, and then calls the peer or accepts its call. Sleeps.
     ///
     /// Fails with `EINVAL` for a `config` that makes no sense, with `E2BIG` for one beyond the
     /// [`Limits`], and with `EOPNOTSUPP` for one that needs MRs which the device does not have.
-    pub fn connect(self, config: &Config<'_>) -> Result<Connecting> {
+    pub fn connect(mut self, config: &Config<'_>) -> Result<Connecting> {
+        let mut retries = 0..PORT_RETRIES;
+        while let Err(error) = self.start(config) {
+            match (error, self.role, retries.next()) {
+                (EADDRINUSE | EADDRNOTAVAIL, Role::Calls(peer, timeout), Some(_)) => {
+                    self = Self::resolve(peer, timeout)?;
+                }
+                _ => return Err(error),
+            }
+        }
+        Ok(Connecting {
+            endpoint: self,
+            max_transfer: config.max_transfer,
+        })
+    }
+
+    fn start(&self, config: &Config<'_>) -> Result {
         let shared = &self.owner.shared;
         shared.start(config, self.limits)?;
         let mut terms = Terms {
@@ -113,19 +141,15 @@ impl Endpoint {
             responder_resources: self.limits.responder_resources,
             initiator_depth: self.limits.initiator_depth,
         };
-        match &self.offer {
-            Some(offer) => {
+        match &self.role {
+            Role::Calls(..) => shared.with_cm(|cm| cm.connect(terms)),
+            Role::Answers(offer) => {
                 terms.responder_resources =
                     terms.responder_resources.min(offer.responder_resources);
                 terms.initiator_depth = terms.initiator_depth.min(offer.initiator_depth);
-                shared.with_cm(|cm| cm.accept(terms))?;
+                shared.with_cm(|cm| cm.accept(terms))
             }
-            None => shared.with_cm(|cm| cm.connect(terms))?,
         }
-        Ok(Connecting {
-            endpoint: self,
-            max_transfer: config.max_transfer,
-        })
     }
 }
 
@@ -142,15 +166,19 @@ impl Connecting {
         let Endpoint {
             owner,
             limits,
-            offer,
+            role,
         } = self.endpoint;
         let answer = owner
             .shared
             .reach(Stage::Established, Deadline::after(timeout))?;
+        let peer = match role {
+            Role::Calls(..) => answer.ok_or(ENOTCONN)?,
+            Role::Answers(offer) => offer,
+        };
         Ok(Connection {
             owner,
             limits,
-            peer: offer.or(answer).ok_or(ENOTCONN)?,
+            peer,
             max_transfer: self.max_transfer,
         })
     }

@@ -4,7 +4,7 @@
 
 use super::{
     deadline::Deadline,
-    endpoint::Caller,
+    endpoint::{Caller, PORT_RETRIES},
     runtime::{self, ModulePin},
     Config, Connection, Endpoint,
 };
@@ -99,6 +99,16 @@ pub struct Listener {
 impl Listener {
     /// Listens at `address`, which may be unspecified. A port of 0 picks a free one. Sleeps.
     pub fn bind(address: SocketAddr) -> Result<Self> {
+        let mut retries = 0..PORT_RETRIES;
+        loop {
+            match Self::try_bind(address) {
+                Err(EADDRINUSE) if address.port() == 0 && retries.next().is_some() => {}
+                result => return result,
+            }
+        }
+    }
+
+    fn try_bind(address: SocketAddr) -> Result<Self> {
         let backlog = Backlog {
             callers: KVec::with_capacity(BACKLOG.into(), GFP_KERNEL)?,
             closed: None,
