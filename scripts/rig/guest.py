@@ -66,6 +66,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--c", action="store_true", help="modprobe gives the original consumers")
     add("--iommu", action="store_true", help="add an IOMMU, and PCI functions behind it")
     add("--smb-direct", action="store_true", help="build SMB with SMB Direct, if not yet built")
+    add("--mend-siw", action="store_true", help="a siw that loses no completion when it closes")
     add("--share", type=_directory, action="append", default=[], metavar="DIR",
         help="make DIR visible and writable at the same path")  # fmt: skip
     add("--peer", type=shlex.split, metavar="COMMAND",
@@ -85,6 +86,8 @@ def prepare(options: argparse.Namespace) -> project.Build:
     kernel = kernels.prepare(options.kernel)
     if options.smb_direct:
         kernels.add_smb_direct(kernel)
+    if options.mend_siw:
+        kernels.mended_siw(kernel)
     return project.build(kernel)
 
 
@@ -176,6 +179,7 @@ def _job(
         "checkout": str(CHECKOUT),
         "modules": root.inside(build.module_root(options.c)),
         "force_mr": str(int(options.force_mr)),
+        "mended_siw": root.inside(kernels.mended_siw(build.kernel)) if options.mend_siw else "",
         "consumers": "c" if options.c else "rust",
         "kernel": build.kernel.name,
         "shares": "\n".join(map(str, sorted([CHECKOUT, *options.share]))),

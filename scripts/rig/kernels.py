@@ -3,6 +3,7 @@
 
 import lzma
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ _STOCK_MODULES = """
     drivers/infiniband/ulp drivers/nvme drivers/scsi/*.xz drivers/target drivers/virtio drivers/md
     drivers/net/*.xz drivers/char/*.xz drivers/cdrom drivers/usb/common
 """.split()
+_SIW_CLOSES_GRACEFULLY = r"(if \()[^\n]*_IDLE(?=\) \{\s+[^\n]* = SIW_QP_STATE_CLOSING;)"
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,25 @@ def add_smb_direct(kernel: Kernel) -> None:
         raise RigError("only the stock kernel has SMB")
     settings = ["CONFIG_SMBDIRECT=m", "CONFIG_CIFS_SMB_DIRECT=y", "CONFIG_SMB_SERVER_SMBDIRECT=y"]
     _add_module(kernel, "fs/smb", settings)
+
+
+def mended_siw(kernel: Kernel) -> Path:
+    """A siw that flushes its send queue on every close; docs/safety.md says why."""
+    directory = kernel.directory / "mended-siw"
+
+    def build() -> None:
+        source = kernel.source / "drivers/infiniband/sw/siw"
+        shutil.copytree(source, fresh_directory(directory), dirs_exist_ok=True)
+        text, found = re.subn(_SIW_CLOSES_GRACEFULLY, r"\1false", (source / "siw_qp.c").read_text())
+        if found != 1:
+            raise RigError(f"{source} has changed; see whether it still needs --mend-siw")
+        (directory / "siw_qp.c").write_text(text)
+        argv = kernel.make_command(f"M={root.inside(directory)}", "CONFIG_RDMA_SIW=m", "modules")
+        root.run("siw", argv, kernel.directory / "make.log")
+
+    inputs = f"{_SIW_CLOSES_GRACEFULLY} {kernel.image.stat().st_mtime_ns}"
+    step(directory, inputs, "Building a mended siw", build)
+    return directory / "siw.ko"
 
 
 def _stock() -> Kernel:
