@@ -222,7 +222,7 @@ def _debug() -> Kernel:
     lines = _FRAGMENT.read_text().splitlines()
     wanted = [line for line in lines if line.startswith(("CONFIG_", "# CONFIG_"))]
     inputs = f"{wanted} {source.with_name('source.done').read_text()}"
-    title = "Building the debug kernel (30 to 50 minutes on 2 cores)"
+    title = "Building the debug kernel (30 to 45 minutes on 2 cores)"
     step(kernel.build, inputs, title, lambda: _build_debug(kernel, wanted))
     return kernel
 
