@@ -120,7 +120,9 @@ def flap_the_link(_: Stage, scene: Scene) -> int:
 def kill_the_peer(_: Stage, scene: Scene) -> int:
     request = WIRE / "kill"
     with scene.server_may_hang_up():
-        request.touch()
+        # The host can remove it before 9p has looked it up again.
+        with contextlib.suppress(FileNotFoundError):
+            request.touch()
         wait_until(lambda: not request.exists(), "the peer is dead")
     return 2 + _CLIENT
 
