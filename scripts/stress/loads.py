@@ -149,7 +149,7 @@ class Copies(Load):
     def _work(self, slot: int) -> None:
         handle = mount.directory_handle(self._server, str(self._export), 10)
         with Session() as session:
-            # Shallow MRs put several in each call. With more, the server would run out and hang up.
+            # Shallow MRs put several in each call.
             session.connect(self._server, 20049, handle, 2, 4, 15)
             for _ in self._turns():
                 if not self.ledger.get(slot, READ_ONLY):
