@@ -68,7 +68,7 @@ impl Caller {
 
 #[allow(clippy::large_enum_variant, reason = "an endpoint is short-lived")]
 enum Role {
-    /// With the time-out for finding the route.
+    /// With what is left of the time-out for finding the route, which all retries share.
     Calls(SocketAddr, Delta),
     Answers(Offer),
 }
@@ -96,7 +96,7 @@ impl Endpoint {
         Ok(Self {
             limits: owner.limits()?,
             owner,
-            role: Role::Calls(peer, timeout),
+            role: Role::Calls(peer, deadline.left()),
         })
     }
 
@@ -121,8 +121,8 @@ impl Endpoint {
         let mut retries = 0..PORT_RETRIES;
         while let Err(error) = self.start(config) {
             match (error, self.role, retries.next()) {
-                (EADDRINUSE | EADDRNOTAVAIL, Role::Calls(peer, timeout), Some(_)) => {
-                    self = Self::resolve(peer, timeout)?;
+                (EADDRINUSE | EADDRNOTAVAIL, Role::Calls(peer, time_left), Some(_)) => {
+                    self = Self::resolve(peer, time_left)?;
                 }
                 _ => return Err(error),
             }
