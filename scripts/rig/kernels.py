@@ -69,7 +69,7 @@ def _unpack_tarball(tarball: Path, into: Path) -> None:
     root.run("unpack", [*argv, "-C", root.inside(into)], into.parent / "tar.log", shares=[tarball])
 
 
-def _debian_source(release: archive.Release) -> Path:
+def debian_source(release: archive.Release) -> Path:
     source = release.directory / "source"
 
     def fetch() -> None:
@@ -182,7 +182,7 @@ def mended_siw(kernel: Kernel) -> Path:
 def _stock() -> Kernel:
     release = archive.release()
     flags = (f"KERNELRELEASE={release.name}",)
-    kernel = Kernel("stock", _debian_source(release), release.directory / "stock", flags)
+    kernel = Kernel("stock", debian_source(release), release.directory / "stock", flags)
     version = release.package_version
     title = f"Fetching Debian's kernel {release.name} (about 1 minute)"
     step(kernel.image.parent, f"{version} {_STOCK_MODULES}", title,
@@ -217,7 +217,7 @@ def _build_debug(kernel: Kernel, wanted: Sequence[str]) -> None:
 
 def _debug() -> Kernel:
     given = os.environ.get("RDMA_RW_RS_LINUX")
-    source = _user_source(Path(given).resolve()) if given else _debian_source(archive.release())
+    source = _user_source(Path(given).resolve()) if given else debian_source(archive.release())
     kernel = Kernel("debug", source, source.parent / "debug", ("LLVM=-19",))
     lines = _FRAGMENT.read_text().splitlines()
     wanted = [line for line in lines if line.startswith(("CONFIG_", "# CONFIG_"))]
