@@ -224,10 +224,9 @@ impl Server {
             b"zero" => credits = 0,
             b"huge" => credits = u32::MAX,
             b"over" => excess = 4,
-            b"dupl" => invalidate = None,
             b"long" => claimed += 4,
             b"shor" => (count, claimed) = (7, 7),
-            b"keep" => invalidate = None,
+            b"dupl" | b"keep" => invalidate = None,
             b"cros" => invalidate = Some(Call(connection.receive(TIMEOUT)?).chunk().key),
             _ => {}
         }

@@ -33,16 +33,12 @@ fn each_kind(mut test: impl FnMut(&[Piece], (Form, DataDirection)) -> Result) ->
     Ok(())
 }
 
-fn mappings(bed: &Bed) -> Option<u64> {
-    bed.pair.strict().map(|device| device.counts().mappings)
-}
-
 /// Returns how many init calls failed.
 fn sweep_init(bed: &Bed, injection: Injection<'_>) -> Result<u32> {
     let (memory, mut failures) = (Memory::scattered(6)?, 0);
     each_kind(|pieces, how| {
         let transfer = bed.prepare(&memory, pieces, how, (0, None))?;
-        let idle = mappings(bed);
+        let idle = bed.mappings();
         let mut context = Context::new(Api::RUST, &bed.pair.local, how.0, &transfer.bvecs)?;
         Injection::sweep(|passes| {
             let (result, struck) = injection.during(passes, || context.init(transfer.call));
@@ -54,7 +50,7 @@ fn sweep_init(bed: &Bed, injection: Injection<'_>) -> Result<u32> {
                 failures += 1;
             }
             ensure_eq!(
-                (context.nr_ops(), bed.mrs_used(), mappings(bed)),
+                (context.nr_ops(), bed.mrs_used(), bed.mappings()),
                 (0, 0, idle)
             );
             Ok(struck)
@@ -62,13 +58,6 @@ fn sweep_init(bed: &Bed, injection: Injection<'_>) -> Result<u32> {
         .map(drop)
     })?;
     Ok(failures)
-}
-
-fn short_chains() -> Options {
-    Options {
-        max_send_sge: Some(2),
-        ..Options::default()
-    }
 }
 
 #[kunit_tests(faults_exports)]
@@ -116,11 +105,11 @@ mod tests {
             ] {
                 Injection::sweep(|passes| {
                     let mut disk = Disk::new(bed, true, READ)?;
-                    let idle = mappings(bed);
+                    let idle = bed.mappings();
                     let (result, struck) = injection.during(passes, || disk.init(READ));
                     if result.is_err() {
                         ensure_eq!(
-                            (result, bed.mrs_used(), mappings(bed)),
+                            (result, bed.mrs_used(), bed.mappings()),
                             (Err(ENOMEM), 0, idle)
                         );
                         failures += 1;
@@ -139,7 +128,7 @@ mod tests {
     fn each_position_of_a_post() -> Result {
         let memory = Memory::scattered(6)?;
         let providers = [Profile::MLX5, SHALLOW].map(|p| Provider::Strict(p, Dma::Direct));
-        on_each(providers, short_chains(), |bed| {
+        on_each(providers, with_sges(2), |bed| {
             // So that the start of a chain is over before the test changes its bytes.
             bed.device()?.set_timing(Timing::Immediate);
             let injection = Injection::Device(bed.device()?, Fault::Post);
@@ -167,9 +156,9 @@ mod tests {
         let (memory, pieces) = (Memory::scattered(4)?, pages::<4>());
         for (form, direction) in [(Form::Sg, READ), (Form::Bvec, WRITE)] {
             let positions = Injection::sweep(|passes| {
-                let bed = Bed::new(Provider::Strict(SHALLOW, Dma::Direct), short_chains())?;
+                let bed = Bed::new(Provider::Strict(SHALLOW, Dma::Direct), with_sges(2))?;
                 let transfer = bed.prepare(&memory, &pieces, (form, direction), (0, None))?;
-                let idle = mappings(&bed);
+                let idle = bed.mappings();
                 let (context, _) = transfer.init()?;
                 let injection = Injection::Device(bed.device()?, Fault::Execution);
                 let (completion, struck) = injection.during(passes, || {
@@ -178,7 +167,7 @@ mod tests {
                 ensure_eq!(completion?.status != bindings::IB_WC_SUCCESS, struck);
                 drop(context);
                 ensure_eq!(
-                    (bed.done.count(), bed.mrs_used(), mappings(&bed)),
+                    (bed.done.count(), bed.mrs_used(), bed.mappings()),
                     (1, 0, idle)
                 );
                 Ok(struck)

@@ -60,6 +60,13 @@ pub(crate) fn with_mrs(max_rdma_ctxs: u32) -> Options {
     }
 }
 
+pub(crate) fn with_sges(max_send_sge: u32) -> Options {
+    Options {
+        max_send_sge: Some(max_send_sge),
+        ..Options::default()
+    }
+}
+
 pub(crate) struct Bed {
     pub(crate) provider: Provider,
     pub(crate) done: Arc<Done>,
@@ -96,6 +103,11 @@ impl Bed {
         self.pair.local.mrs_used() as u32
     }
 
+    /// Only a strict device counts them.
+    pub(crate) fn mappings(&self) -> Option<u64> {
+        self.pair.strict().map(|device| device.counts().mappings)
+    }
+
     /// No MR is out, nothing is mapped or open to the peer, and no rule was broken.
     pub(crate) fn is_clean(&self) -> Result {
         ensure_eq!(self.mrs_used(), 0);
@@ -114,19 +126,14 @@ impl Bed {
 
     /// The call must fail with `error`, hold nothing, and leave a context that is idle.
     pub(crate) fn refuses(&self, bvecs: &[bio_vec], call: Call, error: Error) -> Result {
-        let held = |bed: &Self| {
-            (
-                bed.mrs_used(),
-                bed.pair.strict().map(|d| d.counts().mappings),
-            )
-        };
-        let before = held(self);
+        let held = || (self.mrs_used(), self.mappings());
+        let before = held();
         let mut context = Context::new(Api::RUST, &self.pair.local, call.form, bvecs)?;
         ensure_eq!(context.init(call), Err::<u32, _>(error), "{call:?}");
         ensure_eq!(context.nr_ops(), 0, "{call:?}");
-        ensure_eq!(held(self), before, "{call:?}");
+        ensure_eq!(held(), before, "{call:?}");
         context.destroy_as(call);
-        ensure_eq!(held(self), before, "{call:?}");
+        ensure_eq!(held(), before, "{call:?}");
         Ok(())
     }
 

@@ -123,11 +123,7 @@ mod tests {
     #[test]
     fn a_link_does_not_outlast_its_call() -> Result {
         let (memory, pieces) = (Memory::scattered(7)?, pages::<7>());
-        let options = Options {
-            max_send_sge: Some(2),
-            ..Options::default()
-        };
-        on_each([Provider::Rxe, Provider::Siw], options, |bed| {
+        on_each([Provider::Rxe, Provider::Siw], with_sges(2), |bed| {
             for count in [1, 7] {
                 let transfer =
                     bed.prepare(&memory, &pieces[..count], (Form::Sg, READ), (0, None))?;
@@ -245,10 +241,7 @@ mod tests {
     fn everything_after_init_works_with_interrupts_off() -> Result {
         let (memory, pieces) = (Memory::scattered(6)?, pages::<6>());
         on_each(representative(), Options::default(), |bed| {
-            for how in FORMS
-                .into_iter()
-                .flat_map(|form| [(form, READ), (form, WRITE)])
-            {
+            for how in every_way() {
                 let transfer = bed.prepare(&memory, &pieces, how, (0, None))?;
                 let mut context = Context::new(Api::RUST, &bed.pair.local, how.0, &transfer.bvecs)?;
                 context.init(transfer.call)?;

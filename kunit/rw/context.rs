@@ -20,6 +20,12 @@ pub(crate) enum Form {
 
 pub(crate) const FORMS: [Form; 3] = [Form::Sg, Form::ChainedSg, Form::Bvec];
 
+pub(crate) fn every_way() -> impl Iterator<Item = (Form, DataDirection)> {
+    FORMS
+        .into_iter()
+        .flat_map(|form| [(form, READ), (form, WRITE)])
+}
+
 /// The arguments of an init call, which a test may make as wrong as it likes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Call {

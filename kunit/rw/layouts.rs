@@ -4,15 +4,9 @@
 
 use crate::{bed::*, context::*};
 use core::ptr;
-use kernel::{dma::DataDirection, prelude::*};
+use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq, piece, Memory, Options, Piece, Provider};
 use rdma_strict::{Dma, Profile};
-
-fn every_way() -> impl Iterator<Item = (Form, DataDirection)> {
-    FORMS
-        .into_iter()
-        .flat_map(|form| [(form, READ), (form, WRITE)])
-}
 
 fn whole_pages(count: usize) -> Result<KVec<Piece>> {
     let mut pieces = KVec::new();
@@ -75,11 +69,7 @@ mod tests {
 
     #[test]
     fn every_strategy_on_every_provider() -> Result {
-        let options = Options {
-            max_send_sge: Some(4),
-            ..Options::default()
-        };
-        on_each(Provider::all(), options, strategies)
+        on_each(Provider::all(), with_sges(4), strategies)
     }
 
     #[test]
@@ -261,10 +251,7 @@ mod tests {
             (2, &[(2, 0), (2, 2), (1, 4)][..]),
             (1, &[0, 1, 2, 3, 4].map(|i| (1, i))),
         ] {
-            let options = Options {
-                max_send_sge: Some(max_sge),
-                ..Options::default()
-            };
+            let options = with_sges(max_sge);
             on_each([Provider::Rxe, Provider::Siw, strict], options, |bed| {
                 for form in FORMS {
                     let transfer = bed.prepare(&memory, &pieces, (form, WRITE), (0, None))?;

@@ -85,11 +85,7 @@ mod tests {
     fn a_remote_range_may_end_at_the_top() -> Result {
         let memory = Memory::scattered(6)?;
         let bvecs = memory.bvecs(&pages::<6>())?;
-        let options = Options {
-            max_send_sge: Some(2),
-            ..Options::default()
-        };
-        on_each([Provider::Rxe, Provider::Siw], options, |bed| {
+        on_each([Provider::Rxe, Provider::Siw], with_sges(2), |bed| {
             FORMS.into_iter().try_for_each(|form| {
                 let mut call = Call::whole(&bvecs, form, WRITE);
                 call.remote_addr = u64::MAX - u64::from(call.size);
@@ -120,11 +116,8 @@ mod tests {
             &[of(1 << 29)?; 8],
         ];
         on_each(representative(), Options::default(), |bed| {
-            for (bvecs, form) in lists
-                .into_iter()
-                .flat_map(|list| FORMS.map(|form| (list, form)))
-            {
-                for direction in [READ, WRITE] {
+            for bvecs in lists {
+                for (form, direction) in every_way() {
                     bed.refuses(bvecs, Call::whole(bvecs, form, direction), EMSGSIZE)?;
                 }
             }
@@ -156,11 +149,7 @@ mod tests {
             }
             Ok(())
         };
-        let none = Options {
-            max_send_sge: Some(0),
-            ..Options::default()
-        };
-        on_strict(Profile::QEDR_ROCE, Dma::Virtual, none, |bed| {
+        on_strict(Profile::QEDR_ROCE, Dma::Virtual, with_sges(0), |bed| {
             refuses(bed, READ).and(refuses(bed, WRITE))
         })?;
         let profile = Profile {

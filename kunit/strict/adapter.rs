@@ -9,13 +9,7 @@ use kernel::{
     workqueue::{self, impl_has_delayed_work, impl_has_work, DelayedWork, Work, WorkItem},
 };
 
-use crate::{
-    bindings,
-    bus::Bus,
-    cm,
-    faults::{Countdown, Countdowns},
-    Counts, Profile, Rule, Timing,
-};
+use crate::{bindings, bus::Bus, cm, faults::Countdowns, Counts, Fault, Profile, Rule, Timing};
 
 pub(crate) mod cq;
 mod execute;
@@ -183,8 +177,8 @@ impl State {
     }
 
     /// Fails if the chosen fault is due.
-    pub(crate) fn risk(&mut self, fault: fn(&mut Countdowns) -> &mut Countdown) -> Result {
-        if fault(&mut self.countdowns).strikes() {
+    pub(crate) fn risk(&mut self, fault: Fault) -> Result {
+        if self.countdowns[fault as usize].strikes() {
             self.counts.faults += 1;
             return Err(ENOMEM);
         }

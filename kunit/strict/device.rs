@@ -116,13 +116,9 @@ impl Device {
     }
 
     fn set_countdown(&self, fault: Fault, countdown: Countdown) {
-        let mut state = self.adapter.lock();
         match fault {
-            Fault::Allocation => state.countdowns.allocation = countdown,
             Fault::DmaMapping => self.adapter.bus.fail_mapping(countdown),
-            Fault::MrMapping => state.countdowns.mr_mapping = countdown,
-            Fault::Post => state.countdowns.post = countdown,
-            Fault::Execution => state.countdowns.execution = countdown,
+            _ => self.adapter.lock().countdowns[fault as usize] = countdown,
         }
     }
 

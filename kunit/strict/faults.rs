@@ -44,11 +44,5 @@ impl Countdown {
     }
 }
 
-/// A countdown for each [`Fault`] of the adapter. That of the IOMMU is in the bus's ledger.
-#[derive(Default)]
-pub(crate) struct Countdowns {
-    pub(crate) allocation: Countdown,
-    pub(crate) mr_mapping: Countdown,
-    pub(crate) post: Countdown,
-    pub(crate) execution: Countdown,
-}
+/// One for each [`Fault`], up to the last. The IOMMU uses its own, in the bus's ledger.
+pub(crate) type Countdowns = [Countdown; Fault::Execution as usize + 1];

@@ -11,7 +11,7 @@ use kernel::{
     sync::{Arc, ArcBorrow},
 };
 
-use crate::{adapter::Adapter, bindings};
+use crate::{adapter::Adapter, bindings, Fault};
 
 mod cq;
 mod mr;
@@ -87,7 +87,7 @@ unsafe extern "C" fn alloc_pd(pd: *mut bindings::ib_pd, _udata: *mut bindings::i
     let adapter = unsafe { adapter((*pd).device) };
     let mut state = adapter.lock();
     from_result(|| {
-        state.risk(|countdowns| &mut countdowns.allocation)?;
+        state.risk(Fault::Allocation)?;
         state.counts.pds += 1;
         Ok(0)
     })

@@ -6,7 +6,7 @@ use kernel::{prelude::*, sync::Arc};
 use rdma_fixture::{ensure, ensure_eq, Options, Pair};
 use rdma_strict::{Device, Dma, Profile};
 
-use crate::{bench::ROCE, endpoint::Endpoint, ib_core};
+use crate::{bed::ROCE, endpoint::Endpoint, ib_core};
 
 /// The script that loads the tests creates this netdev.
 const NETDEV: &CStr = c"strict-net";

@@ -7,9 +7,9 @@ use rdma_fixture::{ensure, ensure_eq, Mapped, Options};
 use rdma_rw_rs::bindings::{self, IB_WC_LOC_PROT_ERR as LOCAL};
 use rdma_strict::{Device, Dma, Rule};
 
-use crate::{bench::*, wr::Wr};
+use crate::{bed::*, wr::Wr};
 
-fn with_real_dma(test: impl Fn(&Bench<'_>) -> Result) -> Result {
+fn with_real_dma(test: impl Fn(&Bed<'_>) -> Result) -> Result {
     for dma in [Dma::Direct, Dma::Iommu] {
         with_options(ROCE, dma, Options::default(), &test).inspect_err(|_| pr_err!("{dma:?}\n"))?;
     }

@@ -7,7 +7,7 @@ use rdma_fixture::{ensure, ensure_eq, Mapped, Options, Pair};
 use rdma_rw_rs::bindings::{self, IB_WC_SUCCESS as SUCCESS};
 use rdma_strict::{Device, Dma, Fault, Timing};
 
-use crate::{bench::*, mr::Mr, wr::Wr};
+use crate::{bed::*, mr::Mr, wr::Wr};
 
 #[kunit_tests(rdma_strict_faults)]
 mod tests {

@@ -9,7 +9,7 @@ use rdma_fixture::{ensure, ensure_eq, piece, zeroed, Api, Memory, Options, PORT}
 use rdma_rw_rs::bindings::{self, ib_sig_attrs, ib_sig_domain};
 use rdma_strict::{Dma, Profile, Rule};
 
-use crate::{bench::*, mr::Mr, wr::Wr};
+use crate::{bed::*, mr::Mr, wr::Wr};
 
 /// Enough that a block straddles two of the device's packets.
 const BLOCKS: usize = 9;
@@ -69,7 +69,7 @@ fn attrs(memory: bool, wire: bool, check_mask: u8) -> ib_sig_attrs {
     }
 }
 
-fn with_integrity(test: impl Fn(&Bench<'_>, &Mr<'_>) -> Result) -> Result {
+fn with_integrity(test: impl Fn(&Bed<'_>, &Mr<'_>) -> Result) -> Result {
     let options = Options {
         integrity: true,
         max_rdma_ctxs: 1,
@@ -84,13 +84,13 @@ fn with_integrity(test: impl Fn(&Bench<'_>, &Mr<'_>) -> Result) -> Result {
 }
 
 /// Maps the start of local memory, in two parts that divide a block, and its tuples if any.
-fn map(t: &Bench<'_>, mr: &Mr<'_>, attrs: ib_sig_attrs, data: usize, tuples: usize) -> Result {
+fn map(t: &Bed<'_>, mr: &Mr<'_>, attrs: ib_sig_attrs, data: usize, tuples: usize) -> Result {
     let data = [t.near(0, 700), t.near(700, data as u32 - 700)];
     let metadata = [t.near(METADATA as i64, tuples as u32)];
     mr.map_protected(attrs, &data, &metadata[..tuples.min(1)])
 }
 
-fn transfer(t: &Bench<'_>, mr: &Mr<'_>, reads: bool, length: usize) -> Result {
+fn transfer(t: &Bed<'_>, mr: &Mr<'_>, reads: bool, length: usize) -> Result {
     let make = if reads { Wr::read } else { Wr::write };
     let wr = make(mr.span().part(0, length as u32), t.far(0, 0));
     t.passes(&[Wr::invalidate(mr.key()), Wr::register(mr, LOCAL_WRITE), wr])
@@ -99,7 +99,7 @@ fn transfer(t: &Bench<'_>, mr: &Mr<'_>, reads: bool, length: usize) -> Result {
 /// Moves data, and tuples if memory has any, with ib_core's signature context. The wire is
 /// protected. Tells whether a block was bad.
 fn transfer_with_ib_core(
-    t: &Bench<'_>,
+    t: &Bed<'_>,
     memory: &Memory,
     protected: bool,
     way: DataDirection,

@@ -7,12 +7,12 @@ use rdma_fixture::{ensure, ensure_eq};
 use rdma_rw_rs::bindings::{IB_WC_LOC_PROT_ERR as LOCAL, IB_WC_REM_ACCESS_ERR as REMOTE};
 use rdma_strict::{Profile, Rule, Timing};
 
-use crate::{bench::*, mr::Mr, wr::Wr};
+use crate::{bed::*, mr::Mr, wr::Wr};
 
 /// Registers 100 bytes on the peer's side, from its offset 50.
-fn expose<'a>(bench: &Bench<'a>, access: u32) -> Result<Mr<'a>> {
-    let mr = Mr::over(&bench.pair.peer, bench.far(50, 100))?;
-    bench.peer_passes(&[Wr::register(&mr, access)])?;
+fn expose<'a>(bed: &Bed<'a>, access: u32) -> Result<Mr<'a>> {
+    let mr = Mr::over(&bed.pair.peer, bed.far(50, 100))?;
+    bed.peer_passes(&[Wr::register(&mr, access)])?;
     Ok(mr)
 }
 

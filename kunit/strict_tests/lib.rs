@@ -4,7 +4,7 @@
 
 use kernel::prelude::*;
 
-mod bench;
+mod bed;
 mod connections;
 mod dma;
 mod endpoint;

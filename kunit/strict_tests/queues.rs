@@ -8,7 +8,7 @@ use rdma_rw_rs::bindings::{self, IB_WC_SUCCESS as SUCCESS, IB_WC_WR_FLUSH_ERR as
 use rdma_strict::{Device, Dma, Profile, Rule, Timing};
 
 use crate::{
-    bench::*,
+    bed::*,
     mr::Mr,
     wr::{self, Span, Wr},
 };
@@ -22,7 +22,7 @@ fn sized(max_send_wr: u32) -> Options {
     }
 }
 
-fn with_roce(options: Options, test: impl Fn(&Bench<'_>) -> Result) -> Result {
+fn with_roce(options: Options, test: impl Fn(&Bed<'_>) -> Result) -> Result {
     with_options(ROCE, Dma::Direct, options, &test)
 }
 

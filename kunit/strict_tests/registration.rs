@@ -9,10 +9,10 @@ use rdma_rw_rs::bindings::{
 };
 use rdma_strict::{Profile, Rule, Timing};
 
-use crate::{bench::*, mr::Mr, wr::Wr};
+use crate::{bed::*, mr::Mr, wr::Wr};
 
 /// Gives a mapped MR, once an equal one has been registered with success.
-fn with_mr(profile: Profile, test: impl Fn(&Bench<'_>, &Mr<'_>) -> Result) -> Result {
+fn with_mr(profile: Profile, test: impl Fn(&Bed<'_>, &Mr<'_>) -> Result) -> Result {
     with(profile, |t| {
         let mr = || Mr::over(&t.pair.local, t.near(100, 4000));
         t.passes(&[Wr::register(&mr()?, WRITABLE)])?;

@@ -11,7 +11,7 @@ use super::{
     request::{total_length, Operation, Remote, Request, Sge},
     State,
 };
-use crate::{bindings, bus::Bus, Rule, Timing};
+use crate::{bindings, bus::Bus, Fault, Rule, Timing};
 
 /// Why a WR failed.
 #[derive(Clone, Copy)]
@@ -163,7 +163,7 @@ impl State {
     }
 
     fn execute(&mut self, job: Job<'_>, operation: &Operation) -> Outcome {
-        self.risk(|countdowns| &mut countdowns.execution)
+        self.risk(Fault::Execution)
             .map_err(|_| Failure::blameless(bindings::IB_WC_GENERAL_ERR))?;
         match *operation {
             Operation::Send { invalidate } => self.send(job, invalidate),

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     bindings::{self, IB_QPS_ERR, IB_QPS_INIT, IB_QPS_RESET, IB_QPS_RTR, IB_QPS_RTS, IB_QPS_SQD},
     bus::Bus,
-    Profile, Rule, Timing,
+    Fault, Profile, Rule, Timing,
 };
 
 fn check_send(profile: &Profile, qp: &Qp, operation: &Operation, sges: &[Sge]) -> Result<(), Rule> {
@@ -63,7 +63,7 @@ fn check_receive(qp: &Qp, sges: &[Sge]) -> Result<(), Rule> {
 impl State {
     /// Queues one WR. [`Self::ring_doorbell`] must follow.
     pub(crate) fn post_send(&mut self, qp: u32, id: u64, request: Request, sges: &[Sge]) -> Result {
-        self.risk(|countdowns| &mut countdowns.post)?;
+        self.risk(Fault::Post)?;
         let qp = self.qps.get(qp).ok_or(EINVAL)?;
         if let Err(rule) = check_send(&self.profile, qp, &request.operation, sges) {
             return Err(self.refuse(rule));

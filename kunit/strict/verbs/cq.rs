@@ -11,6 +11,7 @@ use crate::{
         MAX_CQES,
     },
     bindings::{self, ib_cq},
+    Fault,
 };
 
 #[repr(C)]
@@ -69,9 +70,7 @@ unsafe extern "C" fn create_cq(
         if attr.flags != 0 || !(1..=MAX_CQES).contains(&attr.cqe) {
             return Err(EINVAL);
         }
-        adapter
-            .lock()
-            .risk(|countdowns| &mut countdowns.allocation)?;
+        adapter.lock().risk(Fault::Allocation)?;
         // INVARIANT: It is either dropped in this call or put in the table.
         let cq = KBox::new(Cq::new(CqPointer(ib), attr.cqe)?, GFP_KERNEL)?;
         let inserted = adapter.lock().cqs.insert(cq);

@@ -14,7 +14,7 @@ use crate::{
         Adapter,
     },
     bindings::{self, ib_mr, ib_pd, scatterlist},
-    Profile,
+    Fault, Profile,
 };
 
 #[repr(C)]
@@ -52,9 +52,7 @@ fn create(adapter: &Adapter, region: Result<Region>) -> *mut ib_mr {
         let region = KBox::new(region?, GFP_KERNEL)?;
         // SAFETY: Zero is a value of every field.
         let mut mr = KBox::new(unsafe { mem::zeroed::<DriverMr>() }, GFP_KERNEL)?;
-        adapter
-            .lock()
-            .risk(|countdowns| &mut countdowns.allocation)?;
+        adapter.lock().risk(Fault::Allocation)?;
         let inserted = adapter.lock().keys.regions.insert(region);
         mr.handle = inserted.map_err(|_| ENOMEM)?;
         mr.ib.lkey = first_key(mr.handle);
@@ -173,7 +171,7 @@ unsafe fn list_entries(
 fn stage(adapter: &Adapter, mr: u32, fill: impl FnOnce(&mut Layout) -> Result<c_int>) -> c_int {
     let mut state = adapter.lock();
     from_result(|| {
-        state.risk(|countdowns| &mut countdowns.mr_mapping)?;
+        state.risk(Fault::MrMapping)?;
         match state.keys.staged(mr) {
             Ok(layout) => {
                 layout.data.clear();

@@ -15,7 +15,7 @@ use crate::{
         MAX_READ_DEPTH,
     },
     bindings::{self, ib_qp, ib_qp_attr, ib_qp_init_attr, ib_udata},
-    Profile,
+    Fault, Profile,
 };
 
 /// The name by which consumers know a QP. The adapter only hands it back.
@@ -77,9 +77,7 @@ unsafe extern "C" fn create_qp(
     let (adapter, pd, attr) = unsafe { (adapter((*ib).device), (*ib).pd, &*attr) };
     from_result(|| {
         check(&adapter.profile, attr)?;
-        adapter
-            .lock()
-            .risk(|countdowns| &mut countdowns.allocation)?;
+        adapter.lock().risk(Fault::Allocation)?;
         // SAFETY: Neither is null, and a QP's CQs are of its own device.
         let (send_cq, recv_cq) = unsafe { (cq::handle(attr.send_cq), cq::handle(attr.recv_cq)) };
         let attributes = Attributes {

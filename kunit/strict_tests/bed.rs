@@ -21,14 +21,14 @@ pub(crate) const IWARP: Profile = Profile::QEDR_IWARP;
 /// # Invariants
 ///
 /// The pair is on `device`, which checks DMA.
-pub(crate) struct Bench<'a> {
+pub(crate) struct Bed<'a> {
     pub(crate) device: &'a Device,
     pub(crate) pair: &'a Pair,
     pub(crate) local: Mapped<'a>,
     pub(crate) remote: Mapped<'a>,
 }
 
-pub(crate) fn with(profile: Profile, test: impl Fn(&Bench<'_>) -> Result) -> Result {
+pub(crate) fn with(profile: Profile, test: impl Fn(&Bed<'_>) -> Result) -> Result {
     with_options(profile, Dma::Direct, Options::default(), &test)
 }
 
@@ -36,22 +36,22 @@ pub(crate) fn with_options(
     profile: Profile,
     dma: Dma,
     options: Options,
-    test: &dyn Fn(&Bench<'_>) -> Result,
+    test: &dyn Fn(&Bed<'_>) -> Result,
 ) -> Result {
     if dma == Dma::Virtual {
         return Err(EINVAL);
     }
     let pair = Pair::new(&Provider::Strict(profile, dma), &options)?;
     // INVARIANT: Every other kind of DMA is checked.
-    let bench = Bench {
+    let bed = Bed {
         device: pair.strict().ok_or(ENODEV)?,
         pair: &pair,
         local: Mapped::new(&pair.local, SIZE, DataDirection::Bidirectional)?,
         remote: pair.remote(SIZE)?,
     };
-    bench.local.fill(1);
-    bench.remote.fill(2);
-    test(&bench)
+    bed.local.fill(1);
+    bed.remote.fill(2);
+    test(&bed)
 }
 
 /// The first `length` bytes of mapped memory, under its PD's DMA key.
@@ -87,7 +87,7 @@ impl Posted {
     }
 }
 
-impl Bench<'_> {
+impl Bed<'_> {
     pub(crate) fn near(&self, offset: i64, length: u32) -> Span {
         span(&self.local, 0).part(offset, length)
     }
