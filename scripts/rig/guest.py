@@ -66,7 +66,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--c", action="store_true", help="modprobe gives the original consumers")
     add("--iommu", action="store_true", help="add an IOMMU, and PCI functions behind it")
     add("--smb-direct", action="store_true", help="build SMB with SMB Direct, if not yet built")
-    add("--mend-siw", action="store_true", help="a siw that loses no completion when it closes")
+    add("--mend-siw", action="store_true", help="a siw without its two faults in flushing")
     add("--share", type=_directory, action="append", default=[], metavar="DIR",
         help="make DIR visible and writable at the same path")  # fmt: skip
     add("--peer", type=shlex.split, metavar="COMMAND",

@@ -21,7 +21,16 @@ _STOCK_MODULES = """
     drivers/infiniband/ulp drivers/nvme drivers/scsi/*.xz drivers/target drivers/virtio drivers/md
     drivers/net/*.xz drivers/char/*.xz drivers/cdrom drivers/usb/common
 """.split()
-_SIW_CLOSES_GRACEFULLY = r"(if \()[^\n]*_IDLE(?=\) \{\s+[^\n]* = SIW_QP_STATE_CLOSING;)"
+# For each file, a pattern and its replacement.
+_SIW_MENDS = {
+    # Flush the send queue on every close.
+    "siw_qp.c": (r"(if \()[^\n]*_IDLE(?=\) \{\s+[^\n]* = SIW_QP_STATE_CLOSING;)", r"\1false"),
+    # Read a request's link before its completion can free it.
+    "siw_verbs.c": (
+        r"(?s)(static int siw_sq_flush_wr\(.*?while \(wr\) \{)(.*?wr = )wr->next",
+        r"\1 const struct ib_send_wr *next = wr->next;\2next",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -161,20 +170,21 @@ def add_smb_direct(kernel: Kernel) -> None:
 
 
 def mended_siw(kernel: Kernel) -> Path:
-    """A siw that flushes its send queue on every close; docs/safety.md says why."""
+    """A siw that flushes its send requests soundly; docs/safety.md lists the faults."""
     directory = kernel.directory / "mended-siw"
 
     def build() -> None:
         source = kernel.source / "drivers/infiniband/sw/siw"
         shutil.copytree(source, fresh_directory(directory), dirs_exist_ok=True)
-        text, found = re.subn(_SIW_CLOSES_GRACEFULLY, r"\1false", (source / "siw_qp.c").read_text())
-        if found != 1:
-            raise RigError(f"{source} has changed; see whether it still needs --mend-siw")
-        (directory / "siw_qp.c").write_text(text)
+        for name, (pattern, replacement) in _SIW_MENDS.items():
+            text, found = re.subn(pattern, replacement, (source / name).read_text())
+            if found != 1:
+                raise RigError(f"{source / name} has changed; see whether it still needs mending")
+            (directory / name).write_text(text)
         argv = kernel.make_command(f"M={root.inside(directory)}", "CONFIG_RDMA_SIW=m", "modules")
         root.run("siw", argv, kernel.directory / "make.log")
 
-    inputs = f"{_SIW_CLOSES_GRACEFULLY} {kernel.image.stat().st_mtime_ns}"
+    inputs = f"{_SIW_MENDS} {kernel.image.stat().st_mtime_ns}"
     step(directory, inputs, "Building a mended siw", build)
     return directory / "siw.ko"
 
