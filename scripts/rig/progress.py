@@ -18,7 +18,8 @@ class RigError(Exception):
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    # One write, so that the lines of two threads do not mix.
+    print(f"{message}\n", end="", file=sys.stderr, flush=True)
 
 
 def _interrupt(*_: object) -> NoReturn:
