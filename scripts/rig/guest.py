@@ -152,6 +152,9 @@ def _qemu(
         accelerator = ["-accel", "tcg", "-smp", "2", "-cpu", f"{_EMULATED_CPU},la57=off"]
     argv = _machine(kernel, accelerator)
     parameters = "console=ttyS0 loglevel=5 panic=-1 oops=panic printk.devkmsg=on no_timer_check"
+    # The clocksource watchdog spins until the other CPU answers, which one in stop_machine() does
+    # not. Early in a boot its time-out counts jiffies, and those then stand still.
+    parameters += " tsc=nowatchdog"
     if options.iommu:
         argv += ["-device", "intel-iommu", "-device", "edu", "-device", "edu"]
         argv += ["-object", "memory-backend-ram,id=bar,size=16M"]
