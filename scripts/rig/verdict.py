@@ -15,20 +15,21 @@ _LINES_SHOWN = 70
 _NVMET_LOCKS = {"&id_priv->handler_mutex", "nvmet_config_sem"}
 
 
-def _is_nvmets_lock_order(report: str) -> bool:
-    """The first link that lockdep lists says how long the circle is."""
-    locks = re.findall(r"\((\S+)\)\{.*, at: ", report)[:2]
-    links = re.findall(r"-> #(\d+) ", report)[:1]
-    is_circle = "possible circular locking" in report.partition("\n")[0]
-    return is_circle and set(locks) == _NVMET_LOCKS and links == ["1"]
+def _is_nvmets_lock_order(lines: list[str]) -> bool:
+    """Whether `lines` start with that report: a circle of those two locks and no other."""
+    if "possible circular locking" not in lines[0]:
+        return False
+    # lockdep prints a line in pieces, and other CPUs' messages can come between any two of them.
+    # So nothing here may match across pieces, or count lines.
+    two_locks, _, chain = "\n".join(lines).partition("-> #")
+    links_count_down_from_one = re.match(r"1\b", chain) is not None
+    return links_count_down_from_one and set(re.split(r"[\s()]", two_locks)) >= _NVMET_LOCKS
 
 
 def first_report(console: str) -> str | None:
     """The first warning, oops, sanitizer report or stall, with the lines that follow it."""
     lines = console.splitlines()
     for number, line in enumerate(lines):
-        if _REPORT.search(line) and not _is_nvmets_lock_order(
-            "\n".join(lines[number : number + 20])
-        ):
+        if _REPORT.search(line) and not _is_nvmets_lock_order(lines[number:]):
             return "\n".join(lines[max(number - 2, 0) : number + _LINES_SHOWN])
     return None
