@@ -70,7 +70,6 @@ pub(crate) fn with_sges(max_send_sge: u32) -> Options {
 pub(crate) struct Bed {
     pub(crate) provider: Provider,
     pub(crate) done: Arc<Done>,
-    arrival: Arc<Done>,
     pub(crate) pair: Pair,
     fills: Cell<u64>,
 }
@@ -85,7 +84,6 @@ impl Bed {
         Ok(Self {
             provider,
             done: pair.local.done()?,
-            arrival: pair.peer.done()?,
             pair,
             fills: Cell::new(0),
         })
@@ -142,20 +140,6 @@ impl Bed {
         posted.and_then(|()| self.done.succeeds()).inspect_err(|_| {
             let _ = self.pair.local.move_to(bindings::IB_QPS_ERR);
         })
-    }
-
-    /// On siw a WRITE completes once TCP has it. A SEND behind it arrives after its bytes.
-    fn await_placement(&self) -> Result {
-        if !matches!(self.provider, Provider::Siw) {
-            return Ok(());
-        }
-        let mut send = rdma_fixture::zeroed::<bindings::ib_send_wr>();
-        (send.opcode, send.send_flags) = (bindings::IB_WR_SEND, bindings::IB_SEND_SIGNALED);
-        send.__bindgen_anon_1.bindgen_union_field = self.done.cqe() as u64;
-        // SAFETY: `arrival` is the peer's, and the receive names no memory.
-        unsafe { self.pair.peer.post_recv(&[], &self.arrival)? };
-        self.run(Chain(&mut send))?;
-        self.arrival.succeeds()
     }
 
     /// Posts a chain as a consumer that called `_wrs` does, and waits for it.
@@ -262,7 +246,7 @@ impl<'a> Transfer<'a> {
 
         post()?;
         if !read {
-            self.bed.await_placement()?;
+            self.bed.pair.await_placement()?;
         }
         ensure!(self.memory.to_vec()? == local, "local bytes");
         ensure!(self.remote.to_vec()? == remote, "remote bytes");

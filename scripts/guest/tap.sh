@@ -74,6 +74,12 @@ add_strict_net() {
 		ip -batch -
 }
 
+# delay_siw: holds back siw's packets, so that a test which takes a completed WRITE or SEND for one
+# that has arrived fails every time.
+delay_siw() {
+	tc qdisc add dev lo root netem delay 10ms
+}
+
 # counter NAME: one of the library's counters.
 counter() {
 	local name value
