@@ -13,7 +13,8 @@ use rdma_rw_rs::conn::{Access, Buffer, Endpoint, Listener};
 use rdma_strict::{Device, Dma, Fault, Profile};
 
 /// Uses every operation. Wrong bytes are `EBADMSG`.
-fn exchange(Pair { owner, peer }: &Pair) -> Result {
+fn exchange(pair: &Pair) -> Result {
+    let Pair { owner, peer } = pair;
     let check = |right: bool| right.then_some(()).ok_or(EBADMSG);
     let source = owner.register(buffer(&[30, 1], 1)?, Access::Read, LONG)?;
     let sink = owner.register(Buffer::new(30)?, Access::Write, LONG)?;
@@ -28,7 +29,12 @@ fn exchange(Pair { owner, peer }: &Pair) -> Result {
         .read_into(buffer(&[10, 20], 2)?, from, LONG)?
         .wait(LONG)?;
     peer.write(bytes, to, LONG)?.wait(LONG)?;
-    peer.send_and_invalidate(b"done", to.key, LONG)?;
+    if let Err(error) = peer.send_and_invalidate(b"done", to.key, LONG) {
+        // On siw the WRITE may still be on its way, and would end the connection if `sink` were
+        // gone by then. The caller finds out whether the connection lives.
+        let _ = settle(pair);
+        return Err(error);
+    }
     check(&*owner.receive(LONG)? == b"done")?;
     check(holds(&sink.invalidate().wait(LONG)?, 30, 1))?;
     check(holds(&source.invalidate().wait(LONG)?, 31, 1))?;

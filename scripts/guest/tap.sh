@@ -74,10 +74,10 @@ add_strict_net() {
 		ip -batch -
 }
 
-# delay_siw: holds back siw's packets, so that a test which takes a completed WRITE or SEND for one
-# that has arrived fails every time.
+# delay_siw: holds back siw's packets, to expose a test that takes a completed WRITE or SEND for one
+# that has arrived. An emulated debug kernel is so slow that 10 ms would hide some.
 delay_siw() {
-	tc qdisc add dev lo root netem delay 10ms
+	tc qdisc add dev lo root netem delay 100ms
 }
 
 # counter NAME: one of the library's counters.
