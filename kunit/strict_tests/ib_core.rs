@@ -90,7 +90,9 @@ fn verify(
     let target = (remote.address(), remote.rkey());
     let status = transfer(pair, form, &memory.bvecs(pieces)?, target, way)?;
     ensure_eq!(status, bindings::IB_WC_SUCCESS);
-    pair.await_placement()?;
+    if way != READ {
+        pair.await_placement()?;
+    }
     ensure!(memory.to_vec()? == local_model);
     ensure!(remote.to_vec()? == remote_model);
     Ok(())

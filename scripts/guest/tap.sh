@@ -48,6 +48,9 @@ fails_with() {
 
 # run_kunit SUITES MODULE [PARAMETER...]: the suites that match a glob run while the module loads.
 run_kunit() {
+	# Holding back siw's packets exposes a test that takes a completed WRITE or SEND for one
+	# that has arrived. An emulated debug kernel is so slow that 10 ms would hide some.
+	tc qdisc replace dev lo root netem delay 100ms
 	echo -n "$1" >/sys/module/kunit/parameters/filter_glob
 	shift
 	dmesg --clear
@@ -72,12 +75,6 @@ allow_allocation_faults() {
 add_strict_net() {
 	printf '%s\n' "link add strict-net up type dummy" "address add 192.0.2.3/32 dev strict-net" |
 		ip -batch -
-}
-
-# delay_siw: holds back siw's packets, to expose a test that takes a completed WRITE or SEND for one
-# that has arrived. An emulated debug kernel is so slow that 10 ms would hide some.
-delay_siw() {
-	tc qdisc add dev lo root netem delay 100ms
 }
 
 # counter NAME: one of the library's counters.
