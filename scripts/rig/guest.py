@@ -67,6 +67,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--iommu", action="store_true", help="add an IOMMU, and PCI functions behind it")
     add("--smb-direct", action="store_true", help="build SMB with SMB Direct, if not yet built")
     add("--mend-siw", action="store_true", help="a siw without its two faults in flushing")
+    add("--append", action="append", default=[], metavar="PARAMETERS",
+        help="more for the kernel's command line; it overrides the rig's own")  # fmt: skip
     add("--share", type=_directory, action="append", default=[], metavar="DIR",
         help="make DIR visible and writable at the same path")  # fmt: skip
     add("--peer", type=shlex.split, metavar="COMMAND",
@@ -160,6 +162,8 @@ def _qemu(
         argv += ["-object", "memory-backend-ram,id=bar,size=16M"]
         argv += ["-device", "ivshmem-plain,memdev=bar"]
         parameters += " intel_iommu=on iommu.strict=1"
+    # Of two values for one parameter, the kernel takes the later.
+    parameters = " ".join([parameters, *options.append])
     argv += ["-initrd", root.inside(_initramfs(build)), "-append", parameters]
     argv += ["-serial", f"file:{run}/console.log"]
     system = root.inside(variation.system) if variation.system else "/"
