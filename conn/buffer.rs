@@ -30,12 +30,24 @@ pub struct Buffer {
     /// None is empty.
     chunks: KVec<Chunk>,
     len: usize,
+    accounted: bool,
 }
 
 impl Buffer {
     /// Allocates `len` zeroes. Sleeps.
     pub fn new(len: usize) -> Result<Self> {
         let mut buffer = Self::default();
+        buffer.resize(len)?;
+        Ok(buffer)
+    }
+
+    /// Like [`Self::new`], and charges the pages, with any that are added later, to the memory
+    /// cgroup of the task that allocates them. Sleeps.
+    pub fn accounted(len: usize) -> Result<Self> {
+        let mut buffer = Self {
+            accounted: true,
+            ..Self::default()
+        };
         buffer.resize(len)?;
         Ok(buffer)
     }
@@ -67,14 +79,19 @@ impl Buffer {
 
     fn grow(&mut self, len: usize) -> Result {
         let pages = len.saturating_sub(self.len).div_ceil(PAGE_SIZE);
-        self.chunks.reserve(pages, GFP_KERNEL | __GFP_NOWARN)?;
+        let flags = if self.accounted {
+            GFP_KERNEL_ACCOUNT
+        } else {
+            GFP_KERNEL
+        };
+        self.chunks.reserve(pages, flags | __GFP_NOWARN)?;
         while self.len < len {
             if let Some(last) = self.chunks.last_mut().filter(|last| last.len < PAGE_SIZE) {
                 last.page[last.len..].fill(0);
                 self.len += PAGE_SIZE - last.len;
                 last.len = PAGE_SIZE;
             } else {
-                let (page, len) = (KBox::zeroed(GFP_KERNEL)?, PAGE_SIZE);
+                let (page, len) = (KBox::zeroed(flags)?, PAGE_SIZE);
                 self.chunks.push(Chunk { page, len }, GFP_KERNEL)?;
                 self.len += len;
             }
