@@ -14,6 +14,7 @@ use crate::{bindings, bus::Bus, cm, faults::Countdowns, Counts, Fault, Profile, 
 pub(crate) mod cq;
 mod execute;
 pub(crate) mod keys;
+mod late;
 pub(crate) mod layout;
 pub(crate) mod qp;
 mod queues;
@@ -61,6 +62,7 @@ pub(crate) struct State {
     pub(crate) timing: Timing,
     pub(crate) last_violation: Option<Rule>,
     holds_completions: bool,
+    late: Option<late::Late>,
     /// Whether the worker has WRs to execute or connections to close.
     needs_worker: bool,
     /// Every byte passes through here, as through an adapter's packet buffer.
@@ -82,6 +84,7 @@ impl Adapter {
             timing: Timing::default(),
             last_violation: None,
             holds_completions: false,
+            late: None,
             needs_worker: false,
             packet: KVec::from_elem(0, 4096, GFP_KERNEL)?,
         };

@@ -8,7 +8,7 @@ use kernel::{error::to_result, prelude::*, sync::Arc, types::ScopeGuard};
 
 use crate::{
     adapter::Adapter, bindings, bus::Bus, cm, faults::Countdown, verbs, Counts, Dma, Fault,
-    PeerMemory, Profile, Rule, Timing,
+    LateCopy, PeerMemory, Profile, Rule, Timing,
 };
 
 /// A strict device, registered with ib_core as `strictN`. Dropping it removes the device.
@@ -133,6 +133,17 @@ impl Device {
     /// Hides completions from the CQs' consumers, or shows them again. WRs still execute.
     pub fn hold_completions(&self, hold: bool) {
         self.adapter.lock().hold_completions(hold);
+    }
+
+    /// Has the next READ or WRITE within one page complete, and copy its bytes only as late as `ends`
+    /// allows. It needs [`Dma::Virtual`], and the requester's memory must stay until then.
+    pub fn delay_next_copy(&self, ends: LateCopy) {
+        self.adapter.lock().delay_next_copy(ends);
+    }
+
+    /// Lets that copy run now, unless it had to end already. Returns whether it was still under way.
+    pub fn end_late_copy(&self) -> bool {
+        self.adapter.lock().end_late_copy(&self.adapter.bus)
     }
 
     /// Moves every QP to the error state, which ends every connection.

@@ -13,6 +13,8 @@ pub enum Fault {
     MrMapping,
     /// A send WR is refused with `ENOMEM`, after those before it in the chain were accepted.
     Post,
+    /// A LOCAL_INV is refused with `EINVAL`, as every one is by hns.
+    LocalInvalidation,
     /// A send WR completes with `IB_WC_GENERAL_ERR`, without having taken effect.
     Execution,
 }
@@ -30,6 +32,17 @@ pub enum Timing {
     BeforePostReturns,
     /// Not until the timing changes.
     Paused,
+}
+
+/// What a software driver's copy is sure to end before, since an invalidation does not wait for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LateCopy {
+    /// The destruction of its MR, as on rxe.
+    BeforeDeregistration,
+    /// The end of an RCU grace period, as a WRITE on siw.
+    WithinGracePeriod,
+    /// A LOCAL_INV of its MR, but not the peer's invalidation, as a READ response on siw.
+    BeforeLocalInvalidation,
 }
 
 /// Strikes once, after letting a number of operations pass.

@@ -29,7 +29,7 @@ mod verbs;
 pub use bus::{Dma, PeerMemory};
 pub use counts::Counts;
 pub use device::Device;
-pub use faults::{Fault, Timing};
+pub use faults::{Fault, LateCopy, Timing};
 pub use profile::{Profile, Protocol};
 pub use rule::Rule;
 

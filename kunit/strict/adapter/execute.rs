@@ -6,7 +6,7 @@ use kernel::prelude::*;
 
 use super::{
     cq::{Queue, Success},
-    keys::{LOCAL_READ, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
+    keys::{self, LOCAL_READ, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
     qp::{Entry, Sequence},
     request::{total_length, Operation, Remote, Request, Sge},
     State,
@@ -246,6 +246,7 @@ impl State {
             }
         }
         self.keys.invalidate(key, job.pd)?;
+        self.note_local_invalidation(job.bus, keys::handle(key));
         self.counts.local_invalidations += 1;
         Ok(())
     }
@@ -306,6 +307,15 @@ impl State {
     fn transfer(&mut self, bus: &Bus, from: &End<'_>, to: &End<'_>) -> Outcome {
         self.check(from)?;
         self.check(to)?;
+        let remote = [from, to]
+            .into_iter()
+            .find(|end| matches!(end.access, REMOTE_READ | REMOTE_WRITE));
+        let mr = remote
+            .and_then(|end| end.sges.first())
+            .map(|sge| keys::handle(sge.key));
+        if mr.is_some_and(|mr| self.begin_late_copy(mr, from.sges, to.sges)) {
+            return Ok(());
+        }
         let mut sources = from.sges.iter().copied().filter(|sge| sge.length > 0);
         let mut sinks = to.sges.iter().copied().filter(|sge| sge.length > 0);
         let (mut next_source, mut next_sink) = (sources.next(), sinks.next());

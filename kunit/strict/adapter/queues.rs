@@ -64,6 +64,9 @@ impl State {
     /// Queues one WR. [`Self::ring_doorbell`] must follow.
     pub(crate) fn post_send(&mut self, qp: u32, id: u64, request: Request, sges: &[Sge]) -> Result {
         self.risk(Fault::Post)?;
+        if let Operation::Invalidate(_) = request.operation {
+            self.risk(Fault::LocalInvalidation).map_err(|_| EINVAL)?;
+        }
         let qp = self.qps.get(qp).ok_or(EINVAL)?;
         if let Err(rule) = check_send(&self.profile, qp, &request.operation, sges) {
             return Err(self.refuse(rule));

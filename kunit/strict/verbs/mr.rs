@@ -109,6 +109,7 @@ unsafe extern "C" fn dereg_mr(mr: *mut ib_mr, _udata: *mut bindings::ib_udata) -
     // SAFETY: By the callbacks' contract.
     let (adapter, handle) = unsafe { (adapter((*mr).device), handle(mr)) };
     from_result(|| {
+        adapter.lock().note_deregistration(&adapter.bus, handle);
         let _region = adapter.lock().free_mr(handle)?;
         // SAFETY: `create` made it from a box, and ib_core is done with it.
         drop(unsafe { KBox::from_raw(mr.cast::<DriverMr>()) });
