@@ -5,9 +5,10 @@ A kernel has the copies only while it has the library, so that its consumers alw
 """
 
 import contextlib
+import fcntl
 import os
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,16 @@ LIBRARY = "rdma_rw_rs"
 _MODULES = Path("/lib/modules")
 _CHOSEN = Path("/var/lib/rdma-rw-rs/bound")
 """An empty file for each consumer that is to be bound."""
+_LOCK = Path("/run/rdma-rw.lock")
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[None]:
+    """Waits until no other process is changing the choice or the copies."""
+    # Only root may open it, so no user can hold an upgrade up.
+    with open(os.open(_LOCK, os.O_WRONLY | os.O_CREAT, 0o600), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _name(path: str) -> str:
