@@ -3,8 +3,8 @@
 //! An NFS/RDMA client that exposes its buffers with fast registration work requests (FRWR).
 //!
 //! This file decides how much may be registered ([`Plan`]) and for how long ([`Memory`]). Above
-//! it, `link` and `transport` run RPC-over-RDMA, `stream` and `session` copy files, and `control`
-//! serves `scripts/frwr`.
+//! it, `link`, `patience` and `transport` run RPC-over-RDMA, `stream`, `target` and `session` copy
+//! files, and `control` serves `scripts/frwr`.
 
 #![forbid(unsafe_code)]
 
@@ -27,12 +27,16 @@ mod control;
 mod errno;
 #[path = "frwr/link.rs"]
 mod link;
+#[path = "frwr/patience.rs"]
+mod patience;
 #[path = "frwr/roundtrip.rs"]
 mod roundtrip;
 #[path = "frwr/session.rs"]
 mod session;
 #[path = "frwr/stream.rs"]
 mod stream;
+#[path = "frwr/target.rs"]
+mod target;
 #[path = "frwr/transport.rs"]
 mod transport;
 #[path = "frwr/wire.rs"]
@@ -61,8 +65,12 @@ impl kernel::InPlaceModule for Client {
 
 /// The most that one call moves, whatever the device could do.
 const MAX_PAYLOAD: usize = SZ_1M;
-/// The longest chunk that leaves room for a call in the smallest inline message.
+/// With [`SPARE_MRS`], a chunk this long leaves room for a call in the smallest inline message.
 const MAX_SEGMENTS: u32 = 16;
+/// A bounce buffer can move a payload's last, partial page off its boundary, into an MR of its own.
+const SPARE_MRS: u32 = 1;
+/// For a call without a chunk that must not wait behind the others, such as a probe.
+const SPARE_CALLS: u32 = 1;
 
 /// How a connection is sized.
 #[derive(Clone, Copy)]
@@ -86,14 +94,18 @@ impl Plan {
         let pages = (MAX_PAYLOAD / PAGE_SIZE) as u32;
         let depth = depth.min(device.mr_depth).min(pages).max(1);
         // A call takes a Send, and for each MR a REG_MR and a LOCAL_INV.
+        let send_queue = device
+            .send_queue
+            .saturating_sub(SPARE_CALLS + 2 * SPARE_MRS);
+        let mrs = device.mrs.saturating_sub(SPARE_MRS);
         let segments = fit(pages + depth - 1, depth)
             .min(MAX_SEGMENTS)
-            .min(device.send_queue.saturating_sub(1) / 2)
-            .min(device.mrs);
+            .min(send_queue.saturating_sub(1) / 2)
+            .min(mrs);
         let requests = requests
-            .min(fit(device.send_queue, 1 + 2 * segments))
-            .min(device.receives)
-            .min(fit(device.mrs, segments));
+            .min(fit(send_queue, 1 + 2 * segments))
+            .min(device.receives.saturating_sub(SPARE_CALLS))
+            .min(fit(mrs, segments));
         if requests == 0 {
             pr_err!("the device's queues have no room for even one call\n");
             return Err(E2BIG);
@@ -109,13 +121,17 @@ impl Plan {
         MAX_PAYLOAD.min((self.segments * self.depth) as usize * PAGE_SIZE)
     }
 
+    fn credits(&self) -> u32 {
+        self.requests + SPARE_CALLS
+    }
+
     /// An idle connection holds the MRs for one call. The pool grows as calls overlap.
     fn config(&self) -> Config<'static> {
         let mut config = Config::default();
-        config.send_queue = self.requests;
-        config.receives = self.requests;
+        config.send_queue = self.credits();
+        config.receives = self.credits();
         config.mr_depth = self.depth;
-        config.registration_mrs = self.segments..=self.segments * self.requests;
+        config.registration_mrs = self.segments..=self.segments * self.requests + SPARE_MRS;
         config.transfer_mrs = 0..=0;
         config
     }
@@ -145,7 +161,8 @@ impl Memory {
             Chunk::Read => Access::Read,
             Chunk::Write | Chunk::Reply => Access::Write,
         };
-        let mut segments = KVec::with_capacity(MAX_SEGMENTS as usize, GFP_KERNEL)?;
+        let most = (MAX_SEGMENTS + SPARE_MRS) as usize;
+        let mut segments = KVec::with_capacity(most, GFP_KERNEL_ACCOUNT)?;
         let registration = match connection.register(mem::take(buffer), access, timeout) {
             Ok(registration) => registration,
             Err(failure) => {

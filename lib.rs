@@ -14,6 +14,7 @@
 
 pub mod bindings;
 mod c_api;
+pub mod capability;
 mod compat;
 pub mod conn;
 pub mod mr_pool;

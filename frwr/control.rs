@@ -7,21 +7,22 @@ use crate::{
     roundtrip,
     session::Session,
     transport::Statistics,
-    wire::{nfs, rpc::Credential},
+    wire::{
+        nfs,
+        rpc::{self, Credential},
+    },
 };
 use core::{net::SocketAddr, str};
 use kernel::{
-    bindings::kuid_t,
     fs::{File, Kiocb},
     ioctl::{_IO, _IOR, _IOW, _IOWR},
     iov::{IovIterDest, IovIterSource},
     miscdevice::{MiscDevice, MiscDeviceRegistration},
     sync::{new_mutex, Mutex},
-    task::Kuid,
     time::Delta,
     uaccess::UserSlice,
 };
-use rdma_rw_rs::prelude::*;
+use rdma_rw_rs::{capability::Capability, prelude::*};
 
 const MAGIC: u32 = 0xf7;
 const CONNECT: u32 = _IOW::<Connect>(MAGIC, 1);
@@ -32,6 +33,7 @@ const PUBLISH: u32 = _IOW::<Entry>(MAGIC, 5);
 const DISCARD: u32 = _IO(MAGIC, 6);
 const STATISTICS: u32 = _IOR::<Statistics>(MAGIC, 7);
 const ROUND_TRIP: u32 = _IOWR::<RoundTrip>(MAGIC, 8);
+const CONNECT_WITH_GROUPS: u32 = _IOW::<ConnectWithGroups>(MAGIC, 9);
 
 const MAX_REQUESTS: u32 = 128;
 
@@ -54,6 +56,15 @@ struct Connect {
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
+struct ConnectWithGroups {
+    connect: Connect,
+    groups: [u32; rpc::MAX_GROUPS],
+    group_count: u32,
+    reserved: u32,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
 struct Entry {
     name: [u8; nfs::MAX_NAME + 1],
     size: u64,
@@ -69,23 +80,29 @@ struct RoundTrip {
 }
 
 impl Connect {
-    fn session(&self) -> Result<Session> {
+    fn session(&self, groups: &[u32]) -> Result<Session> {
         let handle = self.handle.get(..self.handle_len as usize).ok_or(EINVAL)?;
         if !(1..=MAX_REQUESTS).contains(&self.requests) || self.mr_depth.min(self.timeout_ms) == 0 {
             return Err(EINVAL);
         }
         let settings = Settings {
             server: parse_address(&self.server)?,
-            credential: Credential {
-                uid: self.uid,
-                gid: self.gid,
-            },
+            credential: Credential::new(self.uid, self.gid, groups)?,
             requests: self.requests,
             mr_depth: self.mr_depth,
             timeout: Delta::from_millis(self.timeout_ms.into()),
             nonce: self.nonce,
         };
         Session::connect(settings, nfs::Handle::new(handle)?)
+    }
+}
+
+impl ConnectWithGroups {
+    fn session(&self) -> Result<Session> {
+        match self.groups.get(..self.group_count as usize) {
+            Some(groups) if self.reserved == 0 => self.connect.session(groups),
+            _ => Err(EINVAL),
+        }
     }
 }
 
@@ -145,15 +162,22 @@ impl Control {
         self.with_slot(|slot| step(slot.as_mut().ok_or(ENOTCONN)?))
     }
 
+    fn connect(&self, start: impl FnOnce() -> Result<Session>) -> Result {
+        self.with_slot(|slot| {
+            if slot.is_some() {
+                return Err(EISCONN);
+            }
+            *slot = Some(start()?);
+            Ok(())
+        })
+    }
+
     fn command(&self, command: u32, argument: UserPtr) -> Result {
         match command {
-            CONNECT => self.with_slot(|slot| {
-                if slot.is_some() {
-                    return Err(EISCONN);
-                }
-                *slot = Some(copy_in::<Connect>(argument)?.session()?);
-                Ok(())
-            }),
+            CONNECT => self.connect(|| copy_in::<Connect>(argument)?.session(&[])),
+            CONNECT_WITH_GROUPS => {
+                self.connect(|| copy_in::<ConnectWithGroups>(argument)?.session())
+            }
             OPEN => self.with_session(|session| {
                 let mut entry: Entry = copy_in(argument)?;
                 let attributes = session.open(entry.name()?)?;
@@ -185,12 +209,11 @@ impl Control {
 impl MiscDevice for Control {
     type Ptr = Pin<KBox<Self>>;
 
-    fn open(file: &File, _device: &MiscDeviceRegistration<Self>) -> Result<Self::Ptr> {
-        // The caller names its own credential, so a changed file mode must not be enough.
-        if file.cred().euid() != Kuid::from_raw(kuid_t { val: 0 }) {
-            return Err(EPERM);
-        }
-        KBox::pin_init(pin_init!(Self { session <- new_mutex!(None) }), GFP_KERNEL)
+    fn open(_file: &File, _device: &MiscDeviceRegistration<Self>) -> Result<Self::Ptr> {
+        // The caller names its own credential, which gives it the power of an NFS mount.
+        Capability::SysAdmin.require()?;
+        let control = pin_init!(Self { session <- new_mutex!(None) });
+        KBox::pin_init(control, GFP_KERNEL_ACCOUNT)
     }
 
     fn read_iter(kiocb: Kiocb<'_, Self::Ptr>, to: &mut IovIterDest<'_>) -> Result<usize> {

@@ -37,8 +37,6 @@ fn from_nfs_status(status: u32) -> Error {
         69 => EDQUOT,
         // Stale, or no file handle at all.
         70 | 10001 => ESTALE,
-        // "Try again later".
-        10008 => EBUSY,
         _ => EREMOTEIO,
     }
 }

@@ -57,6 +57,8 @@ pub(crate) struct Call {
     pub(crate) memory: Memory,
     pub(crate) extent: Extent,
     pub(crate) stage: Stage,
+    /// Its time grows with the file.
+    pub(crate) is_commit: bool,
 }
 
 impl Call {
@@ -69,11 +71,19 @@ impl Call {
     }
 }
 
+/// What a message from the server answered.
+pub(crate) enum Answer {
+    Call,
+    Probe,
+}
+
 pub(crate) struct Link {
     pub(crate) connection: Connection,
     pub(crate) plan: Plan,
-    pub(crate) credits: u32,
+    credits: u32,
     pub(crate) has_replied: bool,
+    /// The XID of the probe that is in flight.
+    probe: Option<u32>,
     /// As long as the longest Send that the server takes.
     outgoing: KVec<u8>,
 }
@@ -94,24 +104,50 @@ impl Link {
             // All that a client may assume before the first reply.
             credits: 1,
             has_replied: false,
-            outgoing: KVec::from_elem(0, inline, GFP_KERNEL)?,
+            probe: None,
+            outgoing: KVec::from_elem(0, inline, GFP_KERNEL_ACCOUNT)?,
         })
+    }
+
+    /// Whether the server takes another message, beside `calls` in flight.
+    pub(crate) fn has_credit(&self, calls: u32) -> bool {
+        calls + u32::from(self.probe.is_some()) < self.credits
+    }
+
+    pub(crate) fn is_probing(&self) -> bool {
+        self.probe.is_some()
     }
 
     pub(crate) fn send(&mut self, call: &mut Call, timeout: Delta) -> Result {
         if let Some(chunk) = call.chunk {
             call.memory.expose(&self.connection, chunk, timeout)?;
         }
-        let mut out = Encoder::new(&mut self.outgoing);
-        let wanted = self.plan.requests;
-        rpcrdma::encode_call(&mut out, call.xid, wanted, call.offer(), &call.message)?;
-        self.connection.send(out.written(), timeout)?;
+        self.post(call.xid, call.offer(), &call.message, timeout)?;
         call.stage = Stage::Sent;
         Ok(())
     }
 
-    pub(crate) fn accept(&mut self, received: &Message, calls: &mut [Call]) -> Result {
+    /// Sends a call whose reply matters only as a sign of life.
+    pub(crate) fn probe(&mut self, xid: u32, message: &[u8], timeout: Delta) -> Result {
+        self.post(xid, None, message, timeout)?;
+        self.probe = Some(xid);
+        Ok(())
+    }
+
+    fn post(&mut self, xid: u32, offer: Offer<'_>, message: &[u8], timeout: Delta) -> Result {
+        let mut out = Encoder::new(&mut self.outgoing);
+        rpcrdma::encode_call(&mut out, xid, self.plan.credits(), offer, message)?;
+        self.connection.send(out.written(), timeout)
+    }
+
+    pub(crate) fn accept(&mut self, received: &Message, calls: &mut [Call]) -> Result<Answer> {
         let reply = rpcrdma::Reply::decode(received)?;
+        self.credits = reply.credits.min(self.plan.credits()).max(1);
+        self.has_replied = true;
+        if self.probe == Some(reply.xid) && received.invalidated().is_none() {
+            self.probe = None;
+            return Ok(Answer::Probe);
+        }
         let mut sent = calls.iter_mut().filter(|call| call.is_sent());
         let call = sent.find(|call| call.xid == reply.xid).ok_or(EPROTO)?;
         // A reply may invalidate only a key of its own call.
@@ -120,12 +156,10 @@ impl Link {
                 return Err(EPROTO);
             }
         }
-        self.credits = reply.credits.min(self.plan.requests).max(1);
-        self.has_replied = true;
         let mut inline = KVec::new();
         call.stage = match reply.body(call.offer()) {
             Ok(Body::Inline { message, placed }) if !message.is_empty() => {
-                inline.extend_from_slice(message, GFP_KERNEL)?;
+                inline.extend_from_slice(message, GFP_KERNEL_ACCOUNT)?;
                 Stage::Answered {
                     message: inline,
                     placed,
@@ -139,6 +173,6 @@ impl Link {
             Err(refusal) => Stage::Refused(refusal),
         };
         call.memory.retire();
-        Ok(())
+        Ok(Answer::Call)
     }
 }

@@ -65,8 +65,8 @@ fn round_trip(
     direction: Direction,
     report: &mut Report,
 ) -> Result {
-    let mut buffer = Buffer::new(PARTS[0])?;
-    buffer.append(&mut Buffer::new(PARTS[1])?)?;
+    let mut buffer = Buffer::accounted(PARTS[0])?;
+    buffer.append(&mut Buffer::accounted(PARTS[1])?)?;
     let access = match direction {
         Direction::Read => Access::Read,
         Direction::Write => Access::Write,
@@ -153,7 +153,7 @@ fn transfer(
     seed: u32,
     offset: usize,
 ) -> Result<Pending> {
-    let buffer = filled(Buffer::new(region.len as usize)?, seed, offset);
+    let buffer = filled(Buffer::accounted(region.len as usize)?, seed, offset);
     Ok(match direction {
         Direction::Read => peer.read_into(buffer, region, TIMEOUT)?,
         Direction::Write => peer.write(buffer, region, TIMEOUT)?,

@@ -4,9 +4,10 @@
 
 use crate::{
     link::Settings,
-    stream::{Download, Listing, Upload},
-    transport::{Reply, Statistics, Transport},
-    wire::nfs::{self, Attributes, Call, Handle, Kind},
+    stream::{Download, Listing, Sizes, Upload},
+    target::{lookup, perform, File},
+    transport::{Statistics, Transport},
+    wire::nfs::{Attributes, Call, Handle},
 };
 use kernel::{
     iov::{IovIterDest, IovIterSource},
@@ -25,8 +26,7 @@ enum Stream {
 pub(crate) struct Session {
     rpc: Transport,
     directory: Handle,
-    max_read: usize,
-    max_write: usize,
+    sizes: Sizes,
     /// The name that an upload has until it is whole.
     temporary: CString,
     stream: Stream,
@@ -36,11 +36,8 @@ impl Session {
     pub(crate) fn connect(settings: Settings, directory: Handle) -> Result<Self> {
         let temporary = CString::try_from_fmt(fmt!(".frwr-{:016x}", settings.nonce))?;
         let mut rpc = Transport::connect(settings)?;
-        let reply = rpc.call(&directory, Call::FsInfo, None)?;
-        let (max_read, max_write) = nfs::decode_fsinfo(reply.results()?)?;
         Ok(Self {
-            max_read: rpc.max_payload().min(max_read as usize),
-            max_write: rpc.max_payload().min(max_write as usize),
+            sizes: Sizes::ask(&mut rpc, directory)?,
             rpc,
             directory,
             temporary,
@@ -55,33 +52,23 @@ impl Session {
     /// Starts to download the regular file `name`.
     pub(crate) fn open(&mut self, name: &[u8]) -> Result<Attributes> {
         self.stream = Stream::Closed(EBADF);
-        let (file, attributes) = self.stat(name)?;
-        match attributes.kind {
-            Kind::Regular => {}
-            Kind::Directory => return Err(EISDIR),
-            Kind::Other => return Err(ENXIO),
-        }
-        self.stream = Stream::Download(Download::new(file, attributes.size, self.max_read));
+        let File { handle, attributes } = File::find(&mut self.rpc, &self.directory, name)?;
+        self.sizes.refresh(&mut self.rpc)?;
+        self.stream = Stream::Download(Download::new(handle, attributes.size, self.sizes));
         Ok(attributes)
     }
 
     pub(crate) fn list(&mut self) {
-        self.stream = Stream::Listing(Listing::new(self.directory));
+        self.stream = Stream::Listing(Listing::new(self.sizes));
     }
 
     /// Starts an upload that is to become `name`, from the beginning.
     pub(crate) fn create(&mut self, name: &[u8], mode: u32) -> Result {
         self.stream = Stream::Closed(EBADF);
-        match self.stat(name) {
-            Ok((_, attributes)) if attributes.kind == Kind::Directory => return Err(EISDIR),
-            Ok(_) | Err(ENOENT) => {}
-            Err(error) => return Err(error),
-        }
-        let name = self.temporary.to_bytes();
-        let create = Call::Create { name, mode };
-        succeeded(self.rpc.call(&self.directory, create, None))?;
-        let file = lookup(&mut self.rpc, &self.directory, name)?;
-        self.stream = Stream::Upload(Upload::new(file, self.max_write));
+        let temporary = self.temporary.to_bytes();
+        let file = File::create(&mut self.rpc, &self.directory, temporary, name, mode)?;
+        self.sizes.refresh(&mut self.rpc)?;
+        self.stream = Stream::Upload(Upload::new(file.handle, self.sizes));
         Ok(())
     }
 
@@ -93,7 +80,7 @@ impl Session {
         })?;
         let from = self.temporary.to_bytes();
         let rename = Call::Rename { from, to };
-        match succeeded(self.rpc.call(&self.directory, rename, None)) {
+        match perform(&mut self.rpc, &self.directory, rename) {
             // The call was repeated, and had worked the first time.
             Err(ENOENT) if lookup(&mut self.rpc, &self.directory, to)? == file => {}
             result => result?,
@@ -106,7 +93,9 @@ impl Session {
     pub(crate) fn discard(&mut self) -> Result {
         self.stream = Stream::Closed(EBADF);
         let name = self.temporary.to_bytes();
-        succeeded(self.rpc.call(&self.directory, Call::Remove { name }, None))
+        let remove = Call::Remove { name };
+        self.rpc.call_urgently(&self.directory, remove)?.results()?;
+        Ok(())
     }
 
     pub(crate) fn read(&mut self, to: &mut IovIterDest<'_>) -> Result<usize> {
@@ -137,19 +126,4 @@ impl Session {
             }
         })
     }
-
-    fn stat(&mut self, name: &[u8]) -> Result<(Handle, Attributes)> {
-        let file = lookup(&mut self.rpc, &self.directory, name)?;
-        let reply = self.rpc.call(&file, Call::GetAttr, None)?;
-        Ok((file, nfs::decode_getattr(reply.results()?)?))
-    }
-}
-
-fn lookup(rpc: &mut Transport, directory: &Handle, name: &[u8]) -> Result<Handle> {
-    let reply = rpc.call(directory, Call::Lookup { name }, None)?;
-    Ok(nfs::decode_lookup(reply.results()?)?)
-}
-
-fn succeeded(reply: Result<Reply>) -> Result {
-    reply?.results().map(|_| ())
 }

@@ -10,24 +10,71 @@ use crate::{
     wire::{
         nfs::{self, Call, Cursor, Handle},
         rpcrdma::Chunk,
+        xdr::padding,
         WireError,
     },
 };
 use core::mem;
 use kernel::{
     iov::{IovIterDest, IovIterSource},
-    sizes::SZ_32K,
+    sizes::{SZ_32K, SZ_4K},
 };
 use rdma_rw_rs::{conn::Buffer, prelude::*};
 
 /// The most that one READDIR asks for.
 const LISTING_LEN: usize = SZ_32K;
 
+/// The largest READ and WRITE. A server that has restarted may take less than before.
+#[derive(Clone, Copy)]
+pub(crate) struct Sizes {
+    directory: Handle,
+    /// The connection on which the server told them.
+    connection: u64,
+    read: usize,
+    write: usize,
+}
+
+impl Sizes {
+    /// Drops the replies to all earlier calls.
+    pub(crate) fn ask(rpc: &mut Transport, directory: Handle) -> Result<Self> {
+        let reply = rpc.call(&directory, Call::FsInfo, None)?;
+        let (read, write) = nfs::decode_fsinfo(reply.results()?)?;
+        Ok(Self {
+            directory,
+            connection: rpc.connections(),
+            read: rpc.max_payload().min(read as usize),
+            write: rpc.max_payload().min(write as usize),
+        })
+    }
+
+    fn are_stale(&self, rpc: &Transport) -> bool {
+        self.connection != rpc.connections()
+    }
+
+    /// Asks again if they are stale, and returns whether they have shrunk.
+    pub(crate) fn refresh(&mut self, rpc: &mut Transport) -> Result<bool> {
+        let old = *self;
+        if self.are_stale(rpc) {
+            *self = Self::ask(rpc, self.directory)?;
+        }
+        Ok(self.read < old.read || self.write < old.write)
+    }
+}
+
+/// Gives `spare` a new length, or allocates if it has no pages. Either is charged to the caller.
+fn reuse(spare: &mut Buffer, len: usize) -> Result<Buffer> {
+    if spare.is_empty() {
+        return Buffer::accounted(len);
+    }
+    spare.resize(len)?;
+    Ok(mem::take(spare))
+}
+
 pub(crate) struct Download {
     file: Handle,
     /// The size when the file was opened. It bounds the read-ahead, but not the copy.
     size: u64,
-    max_read: usize,
+    sizes: Sizes,
     /// The offsets up to which data has been asked for, and has arrived.
     requested: u64,
     arrived: u64,
@@ -38,11 +85,11 @@ pub(crate) struct Download {
 }
 
 impl Download {
-    pub(crate) fn new(file: Handle, size: u64, max_read: usize) -> Self {
+    pub(crate) fn new(file: Handle, size: u64, sizes: Sizes) -> Self {
         Self {
             file,
             size,
-            max_read,
+            sizes,
             requested: 0,
             arrived: 0,
             ended: false,
@@ -56,8 +103,12 @@ impl Download {
             if self.ended {
                 return Ok(0);
             }
+            self.refresh_sizes(rpc)?;
             self.read_ahead(rpc)?;
-            self.take_reply(rpc)?;
+            match self.take_reply(rpc) {
+                Err(EBADR) if self.refresh_sizes(rpc)? => {}
+                result => result?,
+            }
         }
         let before = self.delivered;
         for chunk in self.data.chunks_from(before) {
@@ -70,16 +121,24 @@ impl Download {
         some_or_fault(self.delivered - before)
     }
 
+    fn refresh_sizes(&mut self, rpc: &mut Transport) -> Result<bool> {
+        // Asking drops what was read ahead.
+        if self.sizes.are_stale(rpc) {
+            self.requested = self.arrived;
+        }
+        self.sizes.refresh(rpc)
+    }
+
     fn read_ahead(&mut self, rpc: &mut Transport) -> Result {
         while rpc.is_idle() || (!rpc.is_full() && self.requested < self.size) {
             let offset = self.requested;
             let len = match self.size.saturating_sub(offset) {
-                0 => self.max_read,
-                left => left.min(self.max_read as u64) as usize,
+                0 => self.sizes.read,
+                left => left.min(self.sizes.read as u64) as usize,
             };
-            let mut buffer = mem::take(&mut self.data);
+            // Some servers write the XDR padding too.
+            let buffer = reuse(&mut self.data, len + padding(len))?;
             self.delivered = 0;
-            buffer.resize(len)?;
             let count = len as u32;
             let (call, bulk) = (Call::Read { offset, count }, (Chunk::Write, buffer));
             rpc.submit(&self.file, call, Some(bulk), Extent { offset, len })?;
@@ -108,17 +167,17 @@ impl Download {
 
 pub(crate) struct Upload {
     pub(crate) file: Handle,
-    max_write: usize,
+    sizes: Sizes,
     offset: u64,
     verifier: Option<u64>,
     spare: Buffer,
 }
 
 impl Upload {
-    pub(crate) fn new(file: Handle, max_write: usize) -> Self {
+    pub(crate) fn new(file: Handle, sizes: Sizes) -> Self {
         Self {
             file,
-            max_write,
+            sizes,
             offset: 0,
             verifier: None,
             spare: Buffer::default(),
@@ -133,9 +192,8 @@ impl Upload {
         while rpc.is_full() {
             self.take_reply(rpc)?;
         }
-        let len = from.len().min(self.max_write);
-        let mut buffer = mem::take(&mut self.spare);
-        buffer.resize(len)?;
+        let len = from.len().min(self.sizes.write);
+        let mut buffer = reuse(&mut self.spare, len)?;
         for chunk in buffer.chunks_mut() {
             if from.copy_from_iter(chunk) < chunk.len() {
                 return Err(EFAULT);
@@ -163,7 +221,11 @@ impl Upload {
     }
 
     fn take_reply(&mut self, rpc: &mut Transport) -> Result {
-        let reply = rpc.next_reply()?;
+        let reply = match rpc.next_reply() {
+            // The data of the WRITEs that it refused is gone, as after any restart.
+            Err(EBADR) if self.sizes.are_stale(rpc) => return Err(ENETRESET),
+            reply => reply?,
+        };
         let Extent { offset, len } = reply.extent;
         // Not a WRITE, but a call that a signal left behind.
         if len == 0 {
@@ -172,7 +234,7 @@ impl Upload {
         let (written, verifier) = nfs::decode_write(reply.results()?, len)?;
         self.check_verifier(verifier)?;
         if written < len {
-            let mut rest = Buffer::new(len - written)?;
+            let mut rest = Buffer::accounted(len - written)?;
             let mut position = written;
             for chunk in rest.chunks_mut() {
                 reply.buffer.copy_to(position, chunk)?;
@@ -195,16 +257,16 @@ impl Upload {
 
 /// The names in a directory, each followed by a NUL.
 pub(crate) struct Listing {
-    directory: Handle,
+    sizes: Sizes,
     next: Option<Cursor>,
     names: KVec<u8>,
     delivered: usize,
 }
 
 impl Listing {
-    pub(crate) fn new(directory: Handle) -> Self {
+    pub(crate) fn new(sizes: Sizes) -> Self {
         Self {
-            directory,
+            sizes,
             next: Some(Cursor::default()),
             names: KVec::new(),
             delivered: 0,
@@ -216,7 +278,10 @@ impl Listing {
             let Some(cursor) = self.next else {
                 return Ok(0);
             };
-            self.fetch(rpc, cursor)?;
+            match self.fetch(rpc, cursor) {
+                Err(EBADR) if self.sizes.refresh(rpc)? => {}
+                result => result?,
+            }
         }
         let copied = to.copy_to_iter(self.names.get(self.delivered..).unwrap_or_default());
         self.delivered += copied;
@@ -224,12 +289,13 @@ impl Listing {
     }
 
     fn fetch(&mut self, rpc: &mut Transport, cursor: Cursor) -> Result {
-        let len = LISTING_LEN.min(rpc.max_payload());
+        let len = self.sizes.read.clamp(SZ_4K, LISTING_LEN);
         // The count leaves out the RPC header, which the chunk must hold too.
         let count = (len - 512) as u32;
-        let bulk = (Chunk::Reply, Buffer::new(len)?);
-        let reply = rpc.call(&self.directory, Call::ReadDir { cursor, count }, Some(bulk))?;
-        let mut names = KVec::with_capacity(len, GFP_KERNEL)?;
+        let bulk = (Chunk::Reply, Buffer::accounted(len)?);
+        let call = Call::ReadDir { cursor, count };
+        let reply = rpc.call(&self.sizes.directory, call, Some(bulk))?;
+        let mut names = KVec::with_capacity(len, GFP_KERNEL_ACCOUNT)?;
         self.next = nfs::decode_readdir(reply.results()?, cursor, |name| {
             let mut bytes = [name, &[0]].into_iter().flatten();
             bytes

@@ -6,18 +6,22 @@
 
 use crate::{
     link::{Call, Extent, Link, Settings, Stage},
+    patience::Patience,
     wire::{
-        nfs, rpc,
+        self, nfs, rpc,
         rpcrdma::{self, Chunk},
         xdr::{Decoder, Encoder},
     },
     Memory, Plan,
 };
 use core::mem;
-use kernel::time::{delay::fsleep, Delta, Instant, Monotonic};
+use kernel::time::{delay::fsleep, Delta};
 use rdma_rw_rs::{conn::Buffer, prelude::*};
 
-const RECONNECT_PAUSE: Delta = Delta::from_millis(200);
+/// Before a new connection, and before a call that the server has put off is made again.
+const PAUSE: Delta = Delta::from_millis(200);
+/// The replies after which the window grows by one.
+const WINDOW_STEP: u32 = 256;
 /// How long a new connection has for its first reply; it doubles whenever that was too short.
 ///
 /// siw overlooks a message that arrives while it is still accepting, until another follows. The
@@ -59,9 +63,21 @@ pub(crate) struct Reply {
 
 impl Reply {
     /// The results of the procedure, if it succeeded.
-    pub(crate) fn results(&self) -> Result<Decoder<'_>> {
-        Ok(nfs::check_status(rpc::results(&self.message, self.xid)?)?)
+    pub(crate) fn results(&self) -> wire::Result<Decoder<'_>> {
+        results(&self.message, self.xid)
     }
+}
+
+fn results(message: &[u8], xid: u32) -> wire::Result<Decoder<'_>> {
+    nfs::check_status(rpc::results(message, xid)?)
+}
+
+fn pause() -> Result {
+    fsleep(PAUSE);
+    if current!().signal_pending() {
+        return Err(EINTR);
+    }
+    Ok(())
 }
 
 pub(crate) struct Transport {
@@ -73,6 +89,10 @@ pub(crate) struct Transport {
     calls: KVec<Call>,
     xid: u32,
     first_reply: Delta,
+    /// The most calls with chunks in flight. A server may grant more credits than it has MRs for,
+    /// and then closes the connection; so each loss halves this.
+    window: u32,
+    replies: u32,
     statistics: Statistics,
 }
 
@@ -81,6 +101,8 @@ impl Transport {
         let link = Link::connect(&settings, settings.timeout)?;
         Ok(Self {
             plan: link.plan,
+            window: link.plan.requests,
+            replies: 0,
             link: Some(link),
             calls: KVec::new(),
             xid: settings.nonce as u32,
@@ -95,6 +117,11 @@ impl Transport {
 
     pub(crate) fn max_payload(&self) -> usize {
         self.plan.payload()
+    }
+
+    /// Changes whenever the server may have restarted.
+    pub(crate) fn connections(&self) -> u64 {
+        self.statistics.connections
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -121,15 +148,8 @@ impl Transport {
         bulk: Option<(Chunk, Buffer)>,
         extent: Extent,
     ) -> Result {
-        self.xid = self.xid.wrapping_add(1);
-        let header = rpc::CallHeader {
-            xid: self.xid,
-            program: nfs::PROGRAM,
-            version: nfs::VERSION,
-            procedure: arguments.procedure(),
-            credential: self.settings.credential,
-        };
-        let mut message = KVec::from_elem(0, rpcrdma::DEFAULT_INLINE, GFP_KERNEL)?;
+        let header = self.next_header(arguments.program(), arguments.procedure());
+        let mut message = KVec::from_elem(0, rpcrdma::DEFAULT_INLINE, GFP_KERNEL_ACCOUNT)?;
         let mut out = Encoder::new(&mut message);
         header.encode(&mut out)?;
         arguments.encode(handle, &mut out)?;
@@ -144,8 +164,9 @@ impl Transport {
             memory: Memory::Private(buffer.unwrap_or_default()),
             extent,
             stage: Stage::Queued,
+            is_commit: matches!(arguments, nfs::Call::Commit),
         };
-        self.calls.push(call, GFP_KERNEL)?;
+        self.calls.push(call, GFP_KERNEL_ACCOUNT)?;
         self.statistics.calls += 1;
         // The call stays queued after a failure, which `next_reply` then meets and deals with.
         let _ = self.send_queued(Delta::ZERO);
@@ -176,28 +197,67 @@ impl Transport {
         self.next_reply()
     }
 
+    /// Like [`Self::call`], but gives the earlier calls up and does not wait to send this one.
+    pub(crate) fn call_urgently(
+        &mut self,
+        handle: &nfs::Handle,
+        arguments: nfs::Call<'_>,
+    ) -> Result<Reply> {
+        self.calls.retain(|call| call.is_sent());
+        self.submit(handle, arguments, None, Extent::default())?;
+        while self.calls.len() > 1 {
+            self.next_reply()?;
+        }
+        self.next_reply()
+    }
+
+    fn next_header(&mut self, program: u32, procedure: u32) -> rpc::CallHeader {
+        self.xid = self.xid.wrapping_add(1);
+        rpc::CallHeader {
+            xid: self.xid,
+            program,
+            version: nfs::VERSION,
+            procedure,
+            credential: self.settings.credential,
+        }
+    }
+
     fn finish_oldest(&mut self) -> Result<Reply> {
-        let start = Instant::<Monotonic>::now();
         let timeout = self.settings.timeout;
+        let mut patience = Patience::new(timeout);
         loop {
             let call = self.calls.first_mut().ok_or(EINVAL)?;
             match &mut call.stage {
-                Stage::Queued | Stage::Sent => self.advance(timeout - start.elapsed())?,
+                Stage::Queued | Stage::Sent => {
+                    let left = patience.left(call.is_commit)?;
+                    self.advance(&mut patience, left)?;
+                }
                 Stage::Refused(refusal) => return Err((*refusal).into()),
                 Stage::Answered { message, placed } => {
-                    let buffer = mem::take(call.memory.reclaim(timeout)?);
+                    let buffer = call.memory.reclaim(timeout)?;
                     if message.is_empty() {
-                        message.resize(*placed, 0, GFP_KERNEL)?;
+                        message.resize(*placed, 0, GFP_KERNEL_ACCOUNT)?;
                         buffer.copy_to(0, message)?;
+                    }
+                    if matches!(results(message, call.xid), Err(nfs::JUKEBOX)) {
+                        pause()?;
+                        // Under its old XID, the server might answer from its reply cache.
+                        self.xid = self.xid.wrapping_add(1);
+                        Encoder::new(&mut call.message).words(&[self.xid])?;
+                        (call.xid, call.stage) = (self.xid, Stage::Queued);
+                        patience = Patience::new(timeout);
+                        continue;
                     }
                     let reply = Reply {
                         xid: call.xid,
                         message: mem::take(message),
                         extent: call.extent,
-                        buffer,
+                        buffer: mem::take(buffer),
                         placed: *placed,
                     };
                     self.calls.remove(0)?;
+                    self.replies = (self.replies + 1) % WINDOW_STEP;
+                    self.window = self.window.saturating_add((self.replies == 0).into());
                     return Ok(reply);
                 }
             }
@@ -205,47 +265,82 @@ impl Transport {
     }
 
     /// Takes one step towards a reply: an exchange with the server, or an attempt to reconnect.
-    fn advance(&mut self, timeout: Delta) -> Result {
-        if timeout <= Delta::ZERO {
-            return Err(ETIMEDOUT);
-        }
+    fn advance(&mut self, patience: &mut Patience, left: Delta) -> Result {
         if self.link.is_none() {
-            return self.reconnect(timeout);
+            return self.reconnect(left);
         }
-        let sent = self.send_queued(timeout);
+        let mut sent = self.send_queued(left);
+        let until_probe = patience.until_probe();
+        if until_probe <= Delta::ZERO {
+            sent = sent.and_then(|()| self.probe(left));
+        }
         let link = self.link.as_mut().ok_or(ENOTCONN)?;
-        let on_probation = !link.has_replied && self.first_reply < timeout;
+        let on_probation = !link.has_replied && self.first_reply < left;
         let wait = if on_probation {
             self.first_reply
+        } else if until_probe > Delta::ZERO {
+            until_probe.min(left)
         } else {
-            timeout
+            left
         };
         let error = match sent.and_then(|()| link.connection.receive(wait)) {
-            Ok(message) => return link.accept(&message, &mut self.calls),
+            Ok(message) => {
+                patience.note_answer(link.accept(&message, &mut self.calls)?);
+                return Ok(());
+            }
             Err(error) => error,
         };
-        match link.connection.error() {
-            Some(EPROTO) => return Err(EPROTO),
-            Some(_) => {}
-            None if error == ETIMEDOUT && on_probation => self.first_reply *= 2,
-            None if error == EAGAIN => return Err(ETIMEDOUT),
-            None => return Err(error),
+        match (link.connection.error(), error) {
+            (Some(EPROTO), _) => return Err(EPROTO),
+            (Some(_), _) => {
+                patience.note_drop();
+                if self.in_flight() > 1 {
+                    self.window = self.in_flight() / 2;
+                }
+            }
+            (None, ETIMEDOUT) if on_probation => self.first_reply *= 2,
+            (None, ETIMEDOUT | EAGAIN) => return Ok(()),
+            (None, _) => return Err(error),
         }
         self.disconnect();
         Ok(())
     }
 
+    fn in_flight(&self) -> u32 {
+        self.calls.iter().filter(|call| call.is_sent()).count() as u32
+    }
+
     fn send_queued(&mut self, timeout: Delta) -> Result {
+        let mut in_flight = self.in_flight();
         let link = self.link.as_mut().ok_or(ENOTCONN)?;
-        let mut in_flight = self.calls.iter().filter(|call| call.is_sent()).count() as u64;
         for call in self.calls.iter_mut() {
-            if matches!(call.stage, Stage::Queued) && in_flight < link.credits.into() {
-                link.send(call, timeout)?;
-                in_flight += 1;
-                self.statistics.most_in_flight = self.statistics.most_in_flight.max(in_flight);
+            let may_go = call.chunk.is_none() || in_flight < self.window;
+            if !(matches!(call.stage, Stage::Queued) && may_go && link.has_credit(in_flight)) {
+                continue;
             }
+            // The MRs of a call in flight come back only once its reply has been read.
+            let wait = if in_flight == 0 { timeout } else { Delta::ZERO };
+            match link.send(call, wait) {
+                Err(EAGAIN) if in_flight > 0 => break,
+                result => result?,
+            }
+            in_flight += 1;
+            self.statistics.most_in_flight = self.statistics.most_in_flight.max(in_flight.into());
         }
         Ok(())
+    }
+
+    /// Asks for a sign of life, if the server's credits allow it.
+    fn probe(&mut self, timeout: Delta) -> Result {
+        let (header, in_flight) = (self.next_header(nfs::PROGRAM, nfs::NULL), self.in_flight());
+        let link = self.link.as_mut().ok_or(ENOTCONN)?;
+        if link.is_probing() || !link.has_credit(in_flight) {
+            return Ok(());
+        }
+        let mut message = [0; rpc::MAX_CALL_HEADER];
+        let mut out = Encoder::new(&mut message);
+        header.encode(&mut out)?;
+        link.probe(header.xid, out.written(), timeout)
     }
 
     fn disconnect(&mut self) {
@@ -261,16 +356,19 @@ impl Transport {
                 call.stage = Stage::Queued;
             }
         }
-        fsleep(RECONNECT_PAUSE);
+        pause()?;
         match Link::connect(&self.settings, timeout) {
-            Ok(link) => {
-                self.link = Some(link);
-                self.statistics.connections += 1;
-                Ok(())
-            }
-            Err(_) if current!().signal_pending() => Err(EINTR),
+            Ok(link) => self.link = Some(link),
+            Err(_) if current!().signal_pending() => return Err(EINTR),
             // The server or the device may come back in time.
-            Err(_) => Ok(()),
+            Err(_) => return Ok(()),
         }
+        self.statistics.connections += 1;
+        // The first call may only have been slow, so the one credit goes to one that is not.
+        if self.first_reply > FIRST_REPLY {
+            // The next step meets a failure again, and deals with it.
+            let _ = self.probe(timeout);
+        }
+        Ok(())
     }
 }

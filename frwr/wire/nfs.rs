@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The procedures of NFS version 3 (RFC 1813) that copying and listing need.
+//! The procedures of NFS version 3 (RFC 1813) that copying and listing need, and the two of its
+//! side protocol for POSIX ACLs.
 
 use super::{
     xdr::{padding, require, Decoder, Encoder},
@@ -8,14 +9,25 @@ use super::{
 };
 
 pub(crate) const PROGRAM: u32 = 100003;
+const ACL_PROGRAM: u32 = 100227;
 pub(crate) const VERSION: u32 = 3;
 pub(crate) const MAX_HANDLE: usize = 64;
 pub(crate) const MAX_NAME: usize = 255;
+
+/// The procedure that does nothing, and has neither arguments nor results.
+pub(crate) const NULL: u32 = 0;
+
+pub(crate) const NOT_SUPPORTED: WireError = WireError::Nfs(10004);
+/// "Try again later", as while the server recalls a delegation.
+pub(crate) const JUKEBOX: WireError = WireError::Nfs(10008);
 
 const UNSTABLE: u32 = 0;
 const UNCHECKED: u32 = 0;
 const REGULAR: u32 = 1;
 const DIRECTORY: u32 = 2;
+const SYMLINK: u32 = 5;
+/// Selects a file's own ACL, with its number of entries.
+const ACCESS_ACL: u32 = 3;
 const FATTR_LEN: usize = 84;
 const WCC_ATTR_LEN: usize = 24;
 
@@ -53,6 +65,7 @@ pub(crate) struct Cursor {
 #[derive(Clone, Copy)]
 pub(crate) enum Call<'a> {
     GetAttr,
+    SetAttr { uid: u32, gid: u32, mode: u32 },
     Lookup { name: &'a [u8] },
     Read { offset: u64, count: u32 },
     // The data is left to a Read chunk.
@@ -63,12 +76,23 @@ pub(crate) enum Call<'a> {
     ReadDir { cursor: Cursor, count: u32 },
     FsInfo,
     Commit,
+    GetAcl,
+    // As `decode_getacl` gives it.
+    SetAcl { acl: &'a [u8] },
 }
 
 impl Call<'_> {
+    pub(crate) fn program(&self) -> u32 {
+        match self {
+            Self::GetAcl | Self::SetAcl { .. } => ACL_PROGRAM,
+            _ => PROGRAM,
+        }
+    }
+
     pub(crate) fn procedure(&self) -> u32 {
         match self {
-            Self::GetAttr => 1,
+            Self::GetAttr | Self::GetAcl => 1,
+            Self::SetAttr { .. } | Self::SetAcl { .. } => 2,
             Self::Lookup { .. } => 3,
             Self::Read { .. } => 6,
             Self::Write { .. } => 7,
@@ -85,6 +109,8 @@ impl Call<'_> {
         handle.encode(out)?;
         match *self {
             Self::GetAttr | Self::FsInfo => Ok(()),
+            // Neither size nor times, and no guard.
+            Self::SetAttr { uid, gid, mode } => out.words(&[1, mode, 1, uid, 1, gid, 0, 0, 0, 0]),
             Self::Lookup { name } | Self::Remove { name } => out.opaque(name),
             Self::Read { offset, count } => {
                 out.u64(offset)?;
@@ -111,6 +137,8 @@ impl Call<'_> {
             }
             // An offset and a count of zero mean the whole file.
             Self::Commit => out.words(&[0, 0, 0]),
+            Self::GetAcl => out.words(&[ACCESS_ACL]),
+            Self::SetAcl { acl } => out.raw(acl),
         }
     }
 }
@@ -132,6 +160,7 @@ fn skip_wcc_data(results: &mut Decoder<'_>) -> Result {
 pub(crate) enum Kind {
     Regular,
     Directory,
+    Symlink,
     Other,
 }
 
@@ -139,6 +168,9 @@ pub(crate) enum Kind {
 pub(crate) struct Attributes {
     pub(crate) kind: Kind,
     pub(crate) mode: u32,
+    pub(crate) links: u32,
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
     pub(crate) size: u64,
 }
 
@@ -147,12 +179,23 @@ pub(crate) fn decode_getattr(mut results: Decoder<'_>) -> Result<Attributes> {
     let kind = match fattr.u32()? {
         REGULAR => Kind::Regular,
         DIRECTORY => Kind::Directory,
+        SYMLINK => Kind::Symlink,
         _ => Kind::Other,
     };
-    let mode = fattr.u32()?;
-    let _links_owner_group = fattr.take(12)?;
-    let size = fattr.u64()?;
-    Ok(Attributes { kind, mode, size })
+    Ok(Attributes {
+        kind,
+        mode: fattr.u32()?,
+        links: fattr.u32()?,
+        uid: fattr.u32()?,
+        gid: fattr.u32()?,
+        size: fattr.u64()?,
+    })
+}
+
+/// The ACL, still encoded: it is only ever handed back to the server.
+pub(crate) fn decode_getacl(mut results: Decoder<'_>) -> Result<&[u8]> {
+    results.skip_optional(FATTR_LEN)?;
+    Ok(results.rest())
 }
 
 pub(crate) fn decode_lookup(mut results: Decoder<'_>) -> Result<Handle> {

@@ -14,6 +14,10 @@ const AUTH_NONE: u32 = 0;
 const AUTH_SYS: u32 = 1;
 const MAX_AUTH_LEN: usize = 400;
 
+/// The most supplementary groups in a credential.
+pub(crate) const MAX_GROUPS: usize = 16;
+pub(crate) const MAX_CALL_HEADER: usize = 4 * (15 + MAX_GROUPS);
+
 const MSG_ACCEPTED: u32 = 0;
 const MSG_DENIED: u32 = 1;
 const RPC_MISMATCH: u32 = 0;
@@ -24,8 +28,34 @@ const PROC_UNAVAIL: u32 = 3;
 /// Whom the server should take the caller for.
 #[derive(Clone, Copy)]
 pub(crate) struct Credential {
-    pub(crate) uid: u32,
-    pub(crate) gid: u32,
+    uid: u32,
+    gid: u32,
+    groups: [u32; MAX_GROUPS],
+    group_count: usize,
+}
+
+impl Credential {
+    pub(crate) fn new(uid: u32, gid: u32, supplementary: &[u32]) -> Result<Self> {
+        let (mut groups, group_count) = ([0; MAX_GROUPS], supplementary.len());
+        let used = groups.get_mut(..group_count).ok_or(WireError::TooLong)?;
+        used.copy_from_slice(supplementary);
+        Ok(Self {
+            uid,
+            gid,
+            groups,
+            group_count,
+        })
+    }
+
+    fn encode(&self, out: &mut Encoder<'_>) -> Result {
+        let groups = self.groups.get(..self.group_count).unwrap_or_default();
+        // No stamp and no machine name.
+        let fixed = [0, 0, self.uid, self.gid, groups.len() as u32];
+        out.words(&[AUTH_SYS])?;
+        out.length(size_of_val(&fixed) + size_of_val(groups))?;
+        out.words(&fixed)?;
+        out.words(groups)
+    }
 }
 
 pub(crate) struct CallHeader {
@@ -40,11 +70,7 @@ impl CallHeader {
     pub(crate) fn encode(&self, out: &mut Encoder<'_>) -> Result {
         out.words(&[self.xid, CALL, VERSION])?;
         out.words(&[self.program, self.version, self.procedure])?;
-        // No stamp, no machine name and no further groups.
-        let body = [0, 0, self.credential.uid, self.credential.gid, 0];
-        out.words(&[AUTH_SYS])?;
-        out.length(size_of_val(&body))?;
-        out.words(&body)?;
+        self.credential.encode(out)?;
         out.words(&[AUTH_NONE, 0])
     }
 }

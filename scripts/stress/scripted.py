@@ -33,7 +33,7 @@ MISBEHAVIOUR: dict[str, tuple[str, int | None]] = {
     "a segment longer than the one offered": ("long", errno.EPROTO),
     "a count beyond the segment": ("overlong", errno.EPROTO),
     "the key of another call is invalidated": ("crossed", errno.EPROTO),
-    "silence": ("mute", errno.ETIMEDOUT),
+    "a call that is never answered": ("mute", errno.ETIMEDOUT),
 }
 
 

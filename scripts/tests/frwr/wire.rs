@@ -80,6 +80,26 @@ fn each_chunk_goes_in_its_own_list() {
 }
 
 #[test]
+fn a_credential_carries_up_to_16_groups() {
+    let header = |groups: &[u32]| {
+        let mut buffer = [0; rpc::MAX_CALL_HEADER];
+        let mut out = Encoder::new(&mut buffer);
+        let header = rpc::CallHeader {
+            xid: 7,
+            program: 8,
+            version: 3,
+            procedure: 1,
+            credential: rpc::Credential::new(10, 11, groups)?,
+        };
+        header.encode(&mut out).map(|()| out.written().to_vec())
+    };
+    let words = [7, 0, 2, 8, 3, 1, 1, 28, 0, 0, 10, 11, 2, 12, 13, 0, 0];
+    assert_eq!(header(&[12, 13]), Ok(bytes(&words)));
+    assert_eq!(header(&[1; 16]).map(|bytes| bytes.len()), Ok(124));
+    assert_eq!(header(&[1; 17]), Err(TooLong));
+}
+
+#[test]
 fn a_call_that_does_not_fit_is_refused() {
     let result = rpcrdma::encode_call(&mut Encoder::new(&mut [0; 31]), 7, 8, None, &[0; 4]);
     assert_eq!(result, Err(TooLong));
