@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The parts of scripts/frwr that talk to the module and to mountd."""
+"""The parts of scripts/frwr."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
 
 
 class FrwrError(Exception):
@@ -8,3 +11,13 @@ class FrwrError(Exception):
     def __init__(self, message: str, number: int | None = None) -> None:
         super().__init__(message)
         self.number = number
+
+
+@contextlib.contextmanager
+def about(subject: str, causes: Mapping[int, str] | None = None) -> Iterator[None]:
+    """Turns a system error into a message about `subject`. `causes` has better words for some."""
+    try:
+        yield
+    except OSError as error:
+        cause = (causes or {}).get(error.errno or 0, error.strerror or str(error))
+        raise FrwrError(f"{subject}: {cause}", error.errno) from None

@@ -13,14 +13,21 @@ from . import FrwrError
 
 PATH = "/dev/rdma_frwr"
 MAX_NAME = 255
+MAX_GROUPS = 16
 STATISTICS = """connections calls most_in_flight most_mrs registered invalidated_locally
     invalidated_by_server""".split()
 
 _IN, _OUT = 1, 2
 _CONNECT = struct.Struct("=64s64sQ6I")
+_GROUPS = struct.Struct(f"={MAX_GROUPS + 2}I")
 _ENTRY = struct.Struct("=256sQII")
 _STATISTICS = struct.Struct(f"={len(STATISTICS)}Q")
 _ROUND_TRIP = struct.Struct("=64s4Q")
+_HINTS: dict[int | None, str] = {
+    errno.ENOENT: "; is rdma_frwr.ko loaded? Only root can load it",
+    errno.EACCES: "; run as root",
+    errno.EPERM: "; it needs CAP_SYS_ADMIN, so run as root",
+}
 
 
 def _socket_address(address: str, port: int) -> bytes:
@@ -41,15 +48,18 @@ class Session(io.FileIO):
     """The open device. Reading and writing it move the data of the stream that is open."""
 
     def __init__(self) -> None:
-        if os.geteuid() != 0:
-            raise FrwrError(f"only root may use {PATH}")
         if not os.path.exists(PATH):
             os.spawnlp(os.P_WAIT, "modprobe", "modprobe", "rdma_frwr")
         try:
             super().__init__(os.open(PATH, os.O_RDWR), "r+")
         except OSError as error:
-            hint = "; is rdma_frwr.ko loaded?" if error.errno == errno.ENOENT else ""
-            raise FrwrError(f"{PATH}: {error.strerror}{hint}") from None
+            raise FrwrError(f"{PATH}: {error.strerror}{_HINTS.get(error.errno, '')}") from None
+        self._nonce = int.from_bytes(os.urandom(8), "little")
+
+    @property
+    def temporary(self) -> str:
+        """The name that an upload has until it is whole."""
+        return f".frwr-{self._nonce:016x}"
 
     def command(self, number: int, direction: int = 0, argument: bytes = b"") -> bytes:
         request = direction << 30 | len(argument) << 16 | 0xF7 << 8 | number
@@ -60,9 +70,13 @@ class Session(io.FileIO):
     def connect(
         self, address: str, port: int, handle: bytes, requests: int, mr_depth: int, seconds: int
     ) -> None:
-        nonce = int.from_bytes(os.urandom(8), "little")
         numbers = len(handle), os.geteuid(), os.getegid(), requests, mr_depth, seconds * 1000
-        self.command(1, _IN, _CONNECT.pack(_socket_address(address, port), handle, nonce, *numbers))
+        argument = _CONNECT.pack(_socket_address(address, port), handle, self._nonce, *numbers)
+        if groups := [group for group in os.getgroups() if group != os.getegid()][:MAX_GROUPS]:
+            unused = [0] * (MAX_GROUPS - len(groups))
+            self.command(9, _IN, argument + _GROUPS.pack(*groups, *unused, len(groups), 0))
+        else:
+            self.command(1, _IN, argument)
 
     def open(self, name: str) -> tuple[int, int]:
         """Starts a download, and returns the file's size and mode."""

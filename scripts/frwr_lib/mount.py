@@ -20,6 +20,10 @@ _MAX_PATH = 1024
 _MAX_HANDLE = 64
 
 
+class Refused(FrwrError):
+    """mountd answers, but gives no handle. The message is only the cause."""
+
+
 def _words(*words: int) -> bytes:
     return struct.pack(f">{len(words)}I", *words)
 
@@ -58,16 +62,18 @@ class _Service(socket.socket):
         self.settimeout(seconds)
         self.connect(socket.getaddrinfo(self.address.encode(), port, self.family)[0][4])
 
-    def bind_reserved_port(self) -> None:
+    def bind_reserved_port(self) -> bool:
         """mountd wants one, unless the export is marked `insecure`."""
         # No TIME_WAIT, which would use up the few that there are.
         self.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         for port in range(1023, 664, -1):
             try:
-                return self.bind(("", port))
+                self.bind(("", port))
+                return True
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
-                    return
+                    break
+        return False
 
     def receive(self, count: int) -> bytes:
         data = b""
@@ -101,11 +107,13 @@ class _Service(socket.socket):
         return reply
 
 
-def resolve(server: str) -> str:
-    """The first address of a host."""
+def resolve(server: str) -> list[str]:
+    """The addresses of a host, best first."""
     # As bytes, since a string would load the IDNA codec, which is slow.
-    found = socket.getaddrinfo(os.fsencode(server), None, type=socket.SOCK_STREAM)[0][4]
-    return socket.getnameinfo(found, socket.NI_NUMERICHOST)[0]  # type: ignore[arg-type]
+    found = socket.getaddrinfo(os.fsencode(server), None, type=socket.SOCK_STREAM)
+    numeric = socket.NI_NUMERICHOST
+    addresses = (socket.getnameinfo(each[4], numeric)[0] for each in found)  # type: ignore[arg-type]
+    return list(dict.fromkeys(addresses))
 
 
 def _mountd_port(address: str, seconds: int) -> int:
@@ -128,10 +136,12 @@ def _exports(mountd: _Service) -> Iterator[bytes]:
             reply.opaque()
 
 
-def _refusal(mountd: _Service, path: bytes, status: int) -> str:
+def _refusal(mountd: _Service, path: bytes, status: int, reserved_port: bool) -> str:
     """mountd says `permission denied` for a path that is in no export, too."""
     if not any((path + b"/").startswith(export.rstrip(b"/") + b"/") for export in _exports(mountd)):
         return "no such export"
+    if status == 13 and not reserved_port:
+        return "permission denied; the export may want a reserved port (CAP_NET_BIND_SERVICE)"
     known = {1: errno.EPERM, 2: errno.ENOENT, 13: errno.EACCES, 20: errno.ENOTDIR}
     return os.strerror(known[status]) if status in known else f"mountd fails with status {status}"
 
@@ -139,25 +149,26 @@ def _refusal(mountd: _Service, path: bytes, status: int) -> str:
 def directory_handle(address: str, directory: str, seconds: int) -> bytes:
     """The handle of an export, or of a directory in one."""
     path = os.fsencode(directory)
-    subject = f"[{address}]:{directory}" if ":" in address else f"{address}:{directory}"
     if len(path) > _MAX_PATH:
-        raise FrwrError(f"{subject}: {os.strerror(errno.ENAMETOOLONG)}")
+        raise Refused(os.strerror(errno.ENAMETOOLONG))
     service = "rpcbind"
     try:
         port = _mountd_port(address, seconds)
         service = "mountd"
         with _Service(address, _MOUNT) as mountd:
-            mountd.bind_reserved_port()
+            reserved = mountd.bind_reserved_port()
             mountd.dial(port, seconds)
             reply = mountd.call(_MNT, _opaque(path))
             if status := reply.word():
-                raise FrwrError(f"{subject}: {_refusal(mountd, path, status)}")
+                raise Refused(_refusal(mountd, path, status, reserved))
             handle = reply.opaque()
             if not 0 < len(handle) <= _MAX_HANDLE:
                 raise _malformed()
             # Nothing stays mounted, and the handle stays valid.
             mountd.call(_UMNT, _opaque(path))
             return handle
+    except TimeoutError:
+        raise FrwrError(f"{service} at {address} does not answer; --timeout waits longer") from None
     except OSError as error:
         cause = error.strerror or error
         raise FrwrError(f"no NFS server at {address}: {service}: {cause}") from None

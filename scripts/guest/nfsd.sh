@@ -4,7 +4,8 @@
 
 nfsd_control=/proc/fs/nfsd
 
-# nfsd_start: loads the server and starts it, rpcbind and mountd. Also undoes nfsd_stop.
+# nfsd_start [BLOCK]: loads the server and starts it, rpcbind and mountd. Also undoes nfsd_stop.
+# shellcheck disable=SC2120 # the argument is optional
 nfsd_start() {
 	if [ ! -e $nfsd_control/threads ]; then
 		modprobe -a nfsd rpcrdma
@@ -16,7 +17,7 @@ nfsd_start() {
 		rpcbind
 		rpc.mountd
 	fi
-	echo 1048576 >$nfsd_control/max_block_size
+	echo "${1:-1048576}" >$nfsd_control/max_block_size
 	# NFSv4 refuses to open files for this long after a start.
 	echo 10 >$nfsd_control/nfsv4gracetime
 	echo "rdma 20049" >$nfsd_control/portlist
