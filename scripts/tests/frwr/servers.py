@@ -34,7 +34,6 @@ LOCAL, BACK = Path("/tmp/local"), Path("/tmp/back")
 TRACING = Path("/sys/kernel/tracing")
 CREDITS = Path("/proc/sys/sunrpc/svc_rdma/max_requests")
 F_SETDELEG = 1040
-TAILED = 4096 + 100
 NULL, READ, RENAME = 0, 6, 14
 
 
@@ -141,44 +140,36 @@ def backs_off():
     print("#", counters)
 
 
-@contextlib.contextmanager
-def fragmented_bounce_buffers():
-    """Unread replies keep half pages mapped, so a tail may get the second half of a page."""
-    with session(STRICT, EXPORT, requests=32) as holder:
-        holder.create("holder", 0o644)
-        for _ in range(32):
-            holder.write(bytes(TAILED))
-        yield
+def fragment_bounce_buffers(holder, client):
+    """Calls with unread replies hold half pages, so that a tail may get the other half."""
+    holder.create("holder", 0o644)
+    for number in range(56):
+        holder.write(b"held")
+        # That leaves a gap of whole pages, and one more half in every other.
+        (EXPORT / "gap").write_bytes(bytes(3 * 4096 + number % 2))
+        client.open("gap")
+        read_all(client)
+
+
+def finishes_with_bounced_tails(calls):
+    """Each call fills the 16 MRs that are planned for it, and the last has a tail."""
+    content = data(calls * 32 * 4096 - 4000)
+    (EXPORT / "file").write_bytes(content)
+    with (
+        session(STRICT, EXPORT, requests=56) as holder,
+        session(STRICT, EXPORT, requests=calls, depth=2) as client,
+    ):
+        fragment_bounce_buffers(holder, client)
+        before = client.statistics()["registered"]
+        for rounds in range(1, 1000):
+            client.open("file")
+            assert read_all(client) == content
+            if client.statistics()["registered"] - before >= rounds * calls * 16 + 5:
+                break
+        counters = client.statistics()
         holder.discard()
-
-
-def until_tails_bounce(client, step):
-    """Repeats `step`, which makes one call with a chunk, until 12 have taken a second MR."""
-    for calls in range(1, 2000):
-        step()
-        if client.statistics()["registered"] >= calls + 12:
-            return calls
-    raise AssertionError("too few tails took an MR of their own")
-
-
-def a_lone_call_has_an_mr_for_its_tail():
-    (EXPORT / "file").write_bytes(data(TAILED))
-
-    def download():
-        client.open("file")
-        assert read_all(client) == data(TAILED)
-
-    with fragmented_bounce_buffers(), session(STRICT, EXPORT, requests=1) as client:
-        until_tails_bounce(client, download)
-
-
-def replies_free_the_mrs_that_a_tail_waits_for():
-    """Only the size is checked: nfsd reads a bounced WRITE before it has unmapped it."""
-    with fragmented_bounce_buffers(), session(STRICT, EXPORT, requests=4) as client:
-        client.create("file", 0o644)
-        calls = until_tails_bounce(client, lambda: client.write(bytes(TAILED)))
-        client.publish("file")
-    expect((EXPORT / "file").stat().st_size, calls * TAILED)
+    print("#", rounds, counters)
+    assert counters["most_mrs"] > calls * 16 and counters["connections"] == 1, counters
 
 
 def leaves_room_for_padding():
@@ -203,7 +194,10 @@ def checks():
     check("the server drops a burst", backs_off)
     check("a slow disk is no time-out", waits_for_a_slow_disk)
     check("silence is", gives_up_on_silence)
+
+
+def bounce_checks():
     shell("add_strict_net; modprobe rdma_strict devices=qedr-iwarp:direct:strict-net")
     shell("nfsd_stop; nfsd_start")
-    check("a bounced tail, alone", a_lone_call_has_an_mr_for_its_tail)
-    check("bounced tails behind other calls", replies_free_the_mrs_that_a_tail_waits_for)
+    check("a bounced tail, alone", finishes_with_bounced_tails, 1)
+    check("a bounced tail behind another call", finishes_with_bounced_tails, 2)
