@@ -1,16 +1,18 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Debian's kernel packages. apt checks each one against the archive's signature."""
+"""Debian's kernels and other packages. apt checks each one against the archive's signature."""
 
+import argparse
 import json
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from . import root
-from .cache import CACHE, fresh_directory, step
+from .cache import CACHE, digest, fresh_directory, step
 from .progress import RigError, run_logged
 
 SERIES = os.environ.get("RDMA_RW_RS_SERIES", "7.3")
@@ -53,6 +55,51 @@ def unpack(packages: Sequence[str], into: Path) -> None:
         root.run("unpack", extract, CACHE / "logs/unpack.log")
         deb.unlink()
     downloads.rmdir()
+
+
+def package_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9+.-]+([/=][\w.+:~-]+)?", text):
+        raise argparse.ArgumentTypeError(f"{text} is not the name of a Debian package")
+    return text
+
+
+def layer(packages: Sequence[str]) -> Path:
+    """The files of these packages and of all that the root lacks for them, to lay over it."""
+    wanted = sorted(set(packages))
+    directory = CACHE / "layers" / digest(*wanted)
+
+    def fetch() -> None:
+        release()
+        downloads = fresh_directory(directory.with_suffix(".debs"))
+        (downloads / "partial").mkdir()
+        options = [f"-oDir::Cache::archives={root.inside(downloads)}", "-oDebug::NoLocking=1"]
+        # The archive drops a version as soon as it has the next.
+        _apt_get(["update", "--error-on=any"])
+        _apt_get(["install", "--download-only", "--no-install-recommends", "-y", *options, *wanted])
+        fresh_directory(directory)
+        # A directory of one of these names would hide the root's link.
+        for name in ("bin", "sbin", "lib", "lib64"):
+            (directory / "usr" / name).mkdir(parents=True)
+            (directory / name).symlink_to(f"usr/{name}")
+        script = (
+            'dpkg-deb --fsys-tarfile "$1" | tar -x --no-same-owner --keep-directory-symlink -C "$2"'
+        )
+        for deb in downloads.glob("*.deb"):
+            argv = [
+                "bash",
+                "-o",
+                "pipefail",
+                "-c",
+                script,
+                "-",
+                *map(root.inside, (deb, directory)),
+            ]
+            root.run("unpack", argv, CACHE / "logs/unpack.log")
+        shutil.rmtree(downloads)
+
+    made_for = root.ROOT.with_name("root.done").stat().st_mtime_ns
+    step(directory, str(made_for), f"Fetching {', '.join(wanted)}", fetch)
+    return directory
 
 
 def _choice() -> Path:

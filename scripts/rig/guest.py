@@ -14,15 +14,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from . import kernels, project, root, verdict
+from . import archive, kernels, project, root, verdict
 from .cache import CACHE, CHECKOUT, step
 from .progress import RigError, child, last_lines
+from .watchdog import Watchdog
 
 _GUEST_SCRIPTS = CHECKOUT / "scripts/guest"
 _RUNS = CACHE / "runs"
 _KEEP_RUNS_SECONDS = 3 * 24 * 3600
 # QEMU runs and counts a string instruction byte by byte, so the kernel should not prefer them.
 _EMULATED_CPU = "max,-erms,-fsrm,-fsrs"
+# After any of these the run is red, and going on would only end in time-outs.
+_END_AT_ONCE = """panic=-1 oops=panic hung_task_panic=1 kasan.fault=panic
+    sysctl.kernel.softlockup_panic=1 sysctl.kernel.panic_on_rcu_stall=1""".split()
 
 
 @dataclass(frozen=True)
@@ -69,12 +73,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--mend-siw", action="store_true", help="a siw without its two faults in flushing")
     add("--append", action="append", default=[], metavar="PARAMETERS",
         help="more for the kernel's command line; it overrides the rig's own")  # fmt: skip
+    add("--with", type=archive.package_name, action="append", default=[], dest="packages",
+        metavar="PACKAGE", help="add a Debian package, with its dependencies")  # fmt: skip
+    add("--qemu", type=shlex.split, action="extend", default=[], metavar="ARGUMENTS",
+        help="more for QEMU; its files must be in the checkout or a share")  # fmt: skip
     add("--share", type=_directory, action="append", default=[], metavar="DIR",
         help="make DIR visible and writable at the same path")  # fmt: skip
     add("--peer", type=shlex.split, metavar="COMMAND",
         help="run COMMAND in a second guest, which has no library")  # fmt: skip
-    add("--timeout", type=int, default=1800, metavar="SECONDS",
-        help="call it a hang after this long; 0 for never (default: 1800)")  # fmt: skip
+    add("--stall", type=int, default=1800, metavar="SECONDS",
+        help="call it a hang once silent and idle for this long (default: 1800)")  # fmt: skip
+    add("--timeout", type=int, metavar="SECONDS",
+        help="call it a hang after this long, even if it works; 0 for no hang at all")  # fmt: skip
 
 
 def parse(flags: Sequence[str]) -> argparse.Namespace:
@@ -90,6 +100,8 @@ def prepare(options: argparse.Namespace) -> project.Build:
         kernels.add_smb_direct(kernel)
     if options.mend_siw:
         kernels.mended_siw(kernel)
+    if options.packages:
+        archive.layer(options.packages)
     return project.build(kernel)
 
 
@@ -153,7 +165,7 @@ def _qemu(
     else:
         accelerator = ["-accel", "tcg", "-smp", "2", "-cpu", f"{_EMULATED_CPU},la57=off"]
     argv = _machine(kernel, accelerator)
-    parameters = "console=ttyS0 loglevel=5 panic=-1 oops=panic printk.devkmsg=on no_timer_check"
+    parameters = "console=ttyS0 loglevel=5 printk.devkmsg=on no_timer_check"
     # The clocksource watchdog spins until the other CPU answers, which one in stop_machine() does
     # not. Early in a boot its time-out counts jiffies, and those then stand still.
     parameters += " tsc=nowatchdog"
@@ -163,12 +175,14 @@ def _qemu(
         argv += ["-device", "ivshmem-plain,memdev=bar"]
         parameters += " intel_iommu=on iommu.strict=1"
     # Of two values for one parameter, the kernel takes the later.
-    parameters = " ".join([parameters, *options.append])
+    parameters = " ".join([parameters, *_END_AT_ONCE, *options.append])
     argv += ["-initrd", root.inside(_initramfs(build)), "-append", parameters]
     argv += ["-serial", f"file:{run}/console.log"]
     system = root.inside(variation.system) if variation.system else "/"
     argv += [*share("root", f"{system},readonly=on"), *share("host", "/"), *share("run", run)]
-    argv += ["-device", "virtio-serial-pci", *variation.devices]
+    if options.packages:
+        argv += share("packages", f"{root.inside(archive.layer(options.packages))},readonly=on")
+    argv += ["-device", "virtio-serial-pci", *variation.devices, *options.qemu]
     if terminal:
         return [*argv, "-chardev", "stdio,id=tty,signal=off", "-device", "virtconsole,chardev=tty"]
     for name in ("stdout", "stderr"):
@@ -189,6 +203,8 @@ def _job(
         "mended_siw": root.inside(kernels.mended_siw(build.kernel)) if options.mend_siw else "",
         "consumers": "c" if options.c else "rust",
         "kernel": build.kernel.name,
+        "config": root.inside(build.kernel.config),
+        "packages": " ".join(options.packages),
         "shares": "\n".join(map(str, sorted([CHECKOUT, *options.share]))),
         "terminal_size": f"rows {size.lines} cols {size.columns}",
         "TERM": os.environ.get("TERM", "dumb"),
@@ -214,13 +230,12 @@ def new_directory() -> Path:
 def _watch(
     argv: Sequence[str],
     run: Path,
-    timeout: int,
+    options: argparse.Namespace,
     terminal: bool,
     echo: bool,
     stop: Callable[[], bool],
-) -> bool:
-    """Runs QEMU until it ends or `stop` says so, and relays the output. False on a time-out."""
-    deadline = time.monotonic() + (timeout or float("inf"))
+) -> str | None:
+    """Runs QEMU until it ends or `stop` says so, and relays the output. Returns any hang."""
     with (
         (run / "stdout").open("rb") as out,
         (run / "stderr").open("rb") as err,
@@ -230,15 +245,17 @@ def _watch(
             (out, sys.stdout.buffer),
             (err, sys.stderr.buffer),
         ]
-        while time.monotonic() < deadline:
+        outputs = [run / name for name in ("console.log", "stdout", "stderr")]
+        watchdog = Watchdog(qemu.pid, outputs, options.timeout, options.stall)
+        while not (hang := watchdog.hang()):
             ended = qemu.poll() is not None or stop()
             for source, sink in streams if echo else []:
                 sink.write(source.read())
                 sink.flush()
             if ended:
-                return True
+                break
             time.sleep(0.1)
-    return False
+    return hang
 
 
 def run(
@@ -259,13 +276,13 @@ def run(
         (directory / "terminal").touch()
     qemu = _qemu(build, options, root.inside(directory), terminal, variation)
     argv = root.command(qemu, shares=[CHECKOUT, *options.share])
-    in_time = _watch(argv, directory, options.timeout, terminal, echo, variation.dies_when)
+    hang = _watch(argv, directory, options, terminal, echo, variation.dies_when)
 
     console = directory / "console.log"
     fault = verdict.first_report(console.read_text(errors="replace"))
     status = directory / "status"
-    if not in_time:
-        fault = f"hang: no result in {options.timeout} s\n{fault or last_lines(console, 20)}"
+    if hang:
+        fault = f"hang: {hang}\n{fault or last_lines(console, 20)}"
     elif not fault and variation.dies_when():
         return Outcome(0, None, directory)
     elif not fault and not status.exists():

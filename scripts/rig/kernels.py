@@ -49,12 +49,16 @@ class Kernel:
         return self.directory / "binary/vmlinuz"
 
     @property
+    def config(self) -> Path:
+        return self.build / ".config"
+
+    @property
     def modules(self) -> Path:
         return self.directory / "binary/modules"
 
     @property
     def added_modules(self) -> Path:
-        """In-tree modules that the kernel's own configuration leaves out."""
+        """In-tree modules that are built here, since `modules` lacks them."""
         return self.directory / "added"
 
     @property
@@ -200,11 +204,12 @@ def _stock() -> Kernel:
     title = "Preparing it for Rust modules (about 3 minutes)"
     step(kernel.build, version, title, lambda: _prepare_stock(kernel))
     _add_module(kernel, "drivers/infiniband/sw/siw", ["CONFIG_RDMA_SIW=m"])
+    _add_module(kernel, "drivers/scsi/device_handler", [])
     return kernel
 
 
 def _configure_debug(kernel: Kernel, wanted: Sequence[str]) -> None:
-    config = kernel.build / ".config"
+    config = kernel.config
     kernel.make("configure", "tinyconfig")
     config.write_text(config.read_text() + "\n".join(wanted) + "\n")
     kernel.make("configure", "olddefconfig")

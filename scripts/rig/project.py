@@ -47,13 +47,19 @@ def _lay_out(build: Build, ours: list[Path], added: list[Path], original_consume
     tree = top / "lib/modules" / kernel.release
     # depmod prefers what is in updates/.
     updates = fresh_directory(tree / "updates")
-    _link(tree / "kernel", kernel.modules / "kernel")
+    # Real directories and files, since test suites look for modules with find(1).
+    shutil.copytree(kernel.modules / "kernel", tree / "kernel", copy_function=os.link)
+    known = {module.stem: module for module in kernel.modules.rglob("*.ko")}
+    beside = fresh_directory(tree / "kernel/added")
+    for module in added:
+        if module.stem not in known:
+            os.link(module, beside / module.name)
     for index in ("modules.order", "modules.builtin", "modules.builtin.modinfo"):
         shutil.copy(kernel.modules / index, tree)
     for module in ours + added:
         _link(updates / module.name, module)
     if not original_consumers:
-        known = {module.stem: module for module in [*kernel.modules.rglob("*.ko"), *added]}
+        known |= {module.stem: module for module in added}
         for name in known.keys() & rebind.CONSUMERS:
             bound = updates / f"{name}.ko"
             bound.unlink(missing_ok=True)
