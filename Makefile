@@ -6,7 +6,7 @@ BUILD ?= $(CURDIR)/build
 
 kbuild = $(MAKE) -C $(KDIR) M=$(CURDIR) MO=$(abspath $(BUILD))
 
-.PHONY: modules modules_install deb clean demo test soak fuzz bench lint doc rust-analyzer help
+.PHONY: modules modules_install deb clean demo test test-all soak fuzz bench lint doc rust-analyzer help
 
 modules: ## Build the modules into build/, for the kernel in KDIR
 	@scripts/check-kernel $(KDIR)
@@ -26,8 +26,11 @@ clean: ## Remove build/, dist/ and rust-project.json
 demo: ## Run NVMe-oF, the FRWR round trip and an NFS copy on the library, in a guest
 	@scripts/vm -- scripts/guest/demo
 
-test: ## Run every test, or those in ONLY=suite; JOBS=N runs N guests at a time
+test: ## Run the tests, or those in ONLY=suite; JOBS=N runs N guests at a time
 	@scripts/run-tests $(if $(JOBS),--jobs $(JOBS)) $(ONLY)
+
+test-all: ## The same, with the runs that are too slow for `make test`
+	@scripts/run-tests --all $(if $(JOBS),--jobs $(JOBS)) $(ONLY)
 
 soak: ## Mix all faults under load for MINUTES=20 on each kernel; SEED=N repeats a run
 	@scripts/soak $(if $(MINUTES),--minutes $(MINUTES)) $(if $(SEED),--seed $(SEED))

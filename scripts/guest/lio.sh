@@ -7,6 +7,7 @@ lio_store=$lio/core/iblock_0/ram
 
 # lio_start MIB: makes /dev/ram0 a backing store.
 lio_start() {
+	[ ! -d $lio_store ] || return 0
 	modprobe brd rd_nr=1 rd_size=$(($1 * 1024))
 	modprobe -a target_core_iblock sd_mod
 	mkdir -p $lio_store

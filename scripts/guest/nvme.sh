@@ -22,7 +22,8 @@ nvme_target_stop() {
 	rmmod nvme-rdma nvmet-rdma
 }
 
-# nvme_connect ADDRESS: opens a port there and connects to it. Sets nvme_disk.
+# nvme_connect ADDRESS [INLINE]: opens a port there and connects to it. Sets nvme_disk.
+# Writes of up to INLINE bytes, by default a page, come with their command and bypass the library.
 nvme_connect() {
 	local fabrics reply
 	nvme_port=$nvmet/ports/${1##*.}
@@ -31,6 +32,7 @@ nvme_connect() {
 	echo ipv4 >"$nvme_port/addr_adrfam"
 	echo "$1" >"$nvme_port/addr_traddr"
 	echo 4420 >"$nvme_port/addr_trsvcid"
+	[ $# = 1 ] || echo "$2" >"$nvme_port/param_inline_data_size"
 	ln -s $nvmet/subsystems/$nvme_nqn "$nvme_port/subsystems/"
 
 	exec {fabrics}<>/dev/nvme-fabrics

@@ -5,6 +5,8 @@ A test is an executable whose header says how to run it:
 
     # suite: NAME            the name that `make test ONLY=NAME` selects
     # run: OPTIONS [-- ARGS] once per guest to boot, with scripts/vm's options; or `host`
+    # run-all: ...           the same, but too slow for `make test`; `make test-all` runs it
+    # turn: N                its runs may share a guest with those of others, lowest N first
     # kunit: MODULE PATH...  MODULE must report every KUnit test in the sources at PATH
 
 Without a `kunit` line it prints `ok NAME` or `not ok NAME` for each check, and `1..N` last.
@@ -24,6 +26,8 @@ from .cache import CHECKOUT
 from .progress import RigError
 
 TESTS = CHECKOUT / "scripts/tests"
+# A stall is longer than any test's own patience, so that the test can say what it waited for.
+_LIMITS = ["--timeout", "1800", "--stall", "300"]
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,8 @@ class Job:
     suite: str
     run: str
     kunit: tuple[str, ...]
-
-    @property
-    def title(self) -> str:
-        return f"{self.script.name} {self.run}"
+    slow: bool = False
+    turn: int | None = None
 
     @property
     def command(self) -> list[str]:
@@ -52,22 +54,35 @@ class Job:
     def options(self) -> argparse.Namespace | None:
         """The guest's options; None for a test that runs on the host."""
         flags = shlex.split(f"{self.run} ".partition(" -- ")[0])
-        return None if flags == ["host"] else guest.parse(flags)
+        return None if flags == ["host"] else guest.parse([*_LIMITS, *flags])
 
 
 def jobs() -> Iterator[Job]:
     for script in sorted(path for path in TESTS.iterdir() if path.is_file()):
         text = script.read_text()
-        suite, runs, kunit = (
-            re.findall(rf"^# {key}: (.+)$", text, re.MULTILINE) for key in ("suite", "run", "kunit")
+        suite, runs, slow_runs, kunit, turn = (
+            re.findall(rf"^# {key}: (.+)$", text, re.MULTILINE)
+            for key in ("suite", "run", "run-all", "kunit", "turn")
         )
-        if len(suite) != 1 or not runs:
+        if len(suite) != 1 or not runs + slow_runs:
             raise RigError(f"{script} needs one `# suite:` line and at least one `# run:` line")
-        for run in runs:
-            yield Job(script, suite[0], run, tuple(kunit))
+        for run in runs + slow_runs:
+            yield Job(script, suite[0], run, tuple(kunit), run not in runs, *map(int, turn))
 
 
-def tap_checks(output: str) -> list[Check]:
+def batches(selected: Sequence[Job]) -> list[list[Job]]:
+    """Puts together the jobs that take turns in one guest."""
+    found: dict[object, list[Job]] = {}
+    for job in sorted(selected, key=lambda job: job.turn or 0):
+        options = job.options
+        # That option only decides what is built.
+        kind = str(vars(options) | {"smb_direct": None}) if options and job.turn else job
+        found.setdefault(kind, []).append(job)
+    return list(found.values())
+
+
+def tap_checks(output: str, cut_short: bool = False) -> list[Check]:
+    """If the guest was `cut_short`, that is the failure, and the missing end is none."""
     checks = []
     detail: list[str] = []
     plan = None
@@ -79,7 +94,7 @@ def tap_checks(output: str) -> list[Check]:
             plan = int(line[3:])
         else:
             detail.append(line)
-    if not checks or plan != len(checks):
+    if not cut_short and (not checks or plan != len(checks)):
         checks.append(Check("ran to its end", False, "\n".join(detail)))
     return checks
 
@@ -93,6 +108,28 @@ def _declared_tests(paths: Sequence[str]) -> Iterator[str]:
                 suite = found[1] or suite
                 if found[2]:
                     yield f"{suite}.{found[2]}"
+
+
+def interrupted_kunit_checks(declarations: Sequence[str], console: str) -> list[Check]:
+    """The results that reached the console. The test after the last of them was running."""
+    declared = [name for each in declarations for name in _declared_tests(each.split()[1:])]
+    checks: list[Check] = []
+    suite = ""
+    log: list[str] = []
+    for line in console.splitlines():
+        result = re.search(r"\] +(not )?ok \d+ (\w+)( # SKIP)?", line)
+        if started := re.search(r"# Subtest: (\w+)", line):
+            suite, log = started[1], []
+        elif result and f"{suite}.{result[2]}" in declared:
+            checks.append(
+                Check(f"{suite}.{result[2]}", not (result[1] or result[3]), "\n".join(log))
+            )
+            log = []
+        else:
+            log.append(line)
+    reported = {check.name for check in checks}
+    left = [name for name in declared if name.startswith(f"{suite}.") and name not in reported]
+    return checks + [Check(name, False, "the guest ended in this test") for name in left[:1]]
 
 
 def kunit_checks(declaration: str, results: Path, kernel_source: Path) -> list[Check]:
