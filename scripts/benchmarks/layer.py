@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The cost of the layer itself: init, _wrs and destroy of one transfer that is never posted."""
+"""The cost on rxe and siw of init, _wrs and destroy of one transfer that is never posted."""
 
 from dataclasses import dataclass, field
 from statistics import geometric_mean
@@ -9,9 +9,7 @@ from . import lines_from_guest, table
 _GUESTS = [
     ("", {"rxe0": "rxe", "siw0": "siw"}),
     ("--force-mr", {"rxe0": "rxe, force_mr"}),
-    ("--iommu", {"strict0": "mlx5-like, IOMMU"}),
 ]
-SOFTWARE = ("rxe", "siw", "rxe, force_mr")
 LONG_LIST = 2560
 
 
@@ -30,7 +28,7 @@ class Shape:
     @property
     def is_headline(self) -> bool:
         """One of the 30 shapes, for each direction, over which the mean is taken."""
-        return self.device in SOFTWARE and self.source in ("sg", "bvec") and self.pages < LONG_LIST
+        return self.source in ("sg", "bvec") and self.pages < LONG_LIST
 
 
 @dataclass

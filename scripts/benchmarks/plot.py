@@ -1,35 +1,43 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The READ shapes as a bar chart, in SVG."""
+"""The shapes with real DMA as a bar chart, in SVG."""
 
-from .layer import Pair, Shape
+from . import dma
 
-_LEFT, _TOP, _UNIT, _ROW, _WIDTH = 250, 34, 380, 16, 720
-_COLOURS = {"sg": "#2b6cb0", "bvec": "#c05621"}
-
-
-def _text(x: float, y: float, words: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{words}</text>'
+_LEFT, _TOP, _UNIT, _BAR, _WIDTH = 140, 58, 480, 8, 720
+_COLOURS = {"direct": "#2b6cb0", "lazy": "#c05621", "strict": "#718096"}
+_ROW = _BAR * len(_COLOURS) + 8
 
 
-def svg(results: dict[Shape, Pair]) -> str:
-    shapes = [shape for shape in results if shape.is_headline and shape.direction == "read"]
-    shapes.sort(key=lambda s: (s.device, s.source, s.layout == "adjacent", s.pages))
-    height = _TOP + _ROW * len(shapes) + 12
+def _text(x: float, y: float, words: str, anchor: str = "start", fill: str = "black") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" fill="{fill}">{words}</text>'
+
+
+def _ratio(results: dma.Results, memory: str, kind: str) -> float:
+    return dma.mean(dma.select(results, lambda s: (s.memory, s.dma) == (memory, kind)))
+
+
+def svg(results: dma.Results) -> str:
+    rows = list(dict.fromkeys(shape.memory for shape in dma.select(results, lambda _: True)))
+    height = _TOP + _ROW * len(rows) + 8
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}"'
         ' font-family="sans-serif" font-size="12">',
         "<!-- SPDX-License-Identifier: GPL-2.0 -->",
         '<rect width="100%" height="100%" fill="white"/>',
-        _text(8, 18, "Instructions for one READ, as a share of ib_core's"),
-        _text(_LEFT + _UNIT, _TOP - 8, "ib_core", "middle"),
-        f'<path d="M{_LEFT + _UNIT} {_TOP - 4}V{height - 8}" stroke="gray" stroke-dasharray="3"/>',
+        _text(
+            8, 18, "Instructions as a share of ib_core's; mean of profiles, lists and directions"
+        ),
+        _text(_LEFT + _UNIT, _TOP - 10, "ib_core", "middle"),
+        f'<path d="M{_LEFT + _UNIT} {_TOP - 6}V{height - 8}" stroke="gray" stroke-dasharray="3"/>',
     ]
-    for row, shape in enumerate(shapes):
-        y, ratio = _TOP + _ROW * row, results[shape].ratio
-        parts += [
-            _text(_LEFT - 8, y + 11, f"{shape.device}; {shape.source}; {shape.size}", "end"),
-            f'<rect x="{_LEFT}" y="{y + 1}" width="{ratio * _UNIT:.0f}" height="{_ROW - 3}"'
-            f' fill="{_COLOURS[shape.source]}"/>',
-            _text(_WIDTH - 8, y + 11, f"{ratio:.2f}", "end"),
-        ]
+    for column, (kind, colour) in enumerate(_COLOURS.items()):
+        parts.append(_text(_LEFT + 110 * column, _TOP - 14, dma.KINDS[kind], fill=colour))
+    for row, memory in enumerate(rows):
+        y = _TOP + _ROW * row
+        parts.append(_text(_LEFT - 8, y + 16, memory, "end"))
+        for bar, (kind, colour) in enumerate(_COLOURS.items()):
+            parts.append(
+                f'<rect x="{_LEFT}" y="{y + _BAR * bar}" height="{_BAR - 1}" fill="{colour}"'
+                f' width="{_ratio(results, memory, kind) * _UNIT:.0f}"/>'
+            )
     return "\n".join([*parts, "</svg>\n"])
