@@ -8,6 +8,6 @@
 #include <rdma/rw.h>
 
 #include "conn/shims.h"
-#include "stats/counters.h"
-#include "trace/hooks.h"
+#include "observe/counters.h"
+#include "observe/hooks.h"
 #include "verbs/shims.h"

@@ -5,26 +5,29 @@
 //! Each layer uses only those above it in this list:
 //!
 //! - [`verbs`]: thin wrappers of ib_core's objects.
-//! - [`mr_pool`]: a QP's pool of MRs, and leases on them.
+//! - `observe`: counters and tracepoints.
+//! - [`mr_pool`]: a QP's pool of MRs, leases on them, and the loader.
 //! - [`rw`]: READ/WRITE contexts, for callers that own their QP and accept `unsafe`.
 //! - `c_api`: the `rs_*` exports for C consumers.
 //! - [`conn`]: connections, transfers and registrations for safe Rust.
 //!
 //! To write a protocol, start at [`conn`].
 
-pub mod bindings;
 mod c_api;
 pub mod capability;
-mod compat;
 pub mod conn;
 pub mod mr_pool;
+mod observe;
 pub mod rw;
-mod stats;
-mod trace;
 pub mod verbs;
 
+#[doc(inline)]
+pub use verbs::bindings;
+
 use kernel::debugfs;
+use observe::stats;
 use prelude::*;
+use verbs::compat;
 
 /// The kernel's prelude, with the library's error codes even where the kernel crate lacks them.
 pub mod prelude {
@@ -44,7 +47,8 @@ module! {
 struct Library {
     _connections: conn::Runtime,
     _stats: Pin<KBox<debugfs::File<stats::Stats>>>,
-    _scratch: verbs::ScratchAllocation,
+    _client: verbs::Client,
+    _blocks: verbs::BlockCache,
 }
 
 impl kernel::Module for Library {
@@ -60,7 +64,9 @@ impl kernel::Module for Library {
             _connections: unsafe { conn::Runtime::new()? },
             _stats: KBox::pin_init(directory.read_only_file(c"stats", stats::Stats), GFP_KERNEL)?,
             // SAFETY: The module is loading, and keeps the result until it unloads.
-            _scratch: unsafe { verbs::ScratchAllocation::new()? },
+            _client: unsafe { verbs::Client::register()? },
+            // SAFETY: The module drops this last, when it unloads or fails to load.
+            _blocks: unsafe { verbs::BlockCache::new() },
         })
     }
 }

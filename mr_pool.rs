@@ -9,6 +9,8 @@
 //! MRs are handed out in turn. A key has only eight bits that vary, so always reusing the MR
 //! that came back last would repeat a key after 256 uses, whatever the pool's size.
 //!
+//! [`MappedList`] loads memory into a leased MR.
+//!
 //! # Examples
 //!
 //! ```
@@ -28,11 +30,16 @@
 //! ```
 
 mod chain;
+pub(crate) mod keys;
+mod loader;
+
+pub(crate) use loader::Capacity;
+pub use loader::{Loaded, MappedList};
 
 use crate::{
     bindings::{self, ib_mr, list_head},
+    observe::stats,
     prelude::*,
-    stats,
     verbs::{list, Mr, MrShape, Qp},
 };
 use chain::{link, Chain, LINK};
@@ -78,7 +85,7 @@ impl<'a> MrPool<'a> {
     /// pools of this QP touch.
     #[inline]
     pub unsafe fn from_raw(qp: &'a Qp, free: *mut list_head) -> Self {
-        // INVARIANT: The caller vouches for the list.
+        // INVARIANT: The list is initialised, stays in place and is this QP's.
         Self { qp, free }
     }
 
@@ -267,11 +274,12 @@ impl<'a> MrLease<'a> {
     /// Keeps the MR out of its pool until [`Self::from_raw`] takes it back.
     #[inline]
     pub fn into_raw(self) -> *mut ib_mr {
-        ManuallyDrop::new(self).mr.as_ptr()
+        self.into_non_null().as_ptr()
     }
 
-    pub(crate) fn pool(&self) -> MrPool<'a> {
-        self.pool
+    #[inline]
+    pub(crate) fn into_non_null(self) -> NonNull<ib_mr> {
+        ManuallyDrop::new(self).mr
     }
 
     /// Resumes a lease.
@@ -283,7 +291,7 @@ impl<'a> MrLease<'a> {
     pub unsafe fn from_raw(pool: MrPool<'a>, mr: *mut ib_mr) -> Self {
         // SAFETY: An MR is not null.
         let mr = unsafe { NonNull::new_unchecked(mr) };
-        // INVARIANT: The caller vouches for the MR.
+        // INVARIANT: The MR is out of this pool, and the caller gave it up.
         Self { pool, mr }
     }
 }
@@ -341,30 +349,12 @@ impl<'a> MrLeases<'a> {
         }
     }
 
-    /// The newest lease's MR.
-    pub(crate) fn last(&self) -> Option<&Mr> {
-        let mr = self.chain.last_added()?;
-        // SAFETY: The chain alone has the MR.
-        Some(unsafe { Mr::from_raw(mr.as_ptr()) })
-    }
-
     /// Gives up the oldest lease.
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<MrLease<'a>> {
         let pool = self.pool;
         // INVARIANT: The chain gives the MR up.
         self.chain.next().map(|mr| MrLease { pool, mr })
-    }
-}
-
-impl<'a> From<MrLease<'a>> for MrLeases<'a> {
-    #[inline(always)]
-    fn from(lease: MrLease<'a>) -> Self {
-        let lease = ManuallyDrop::new(lease);
-        let mut leases = Self::new(lease.pool);
-        // SAFETY: The lease was ours and will not be dropped, so the chain alone has the MR.
-        unsafe { leases.chain.push(lease.mr) };
-        leases
     }
 }
 

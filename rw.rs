@@ -6,7 +6,7 @@
 //! A context is initialised, posted any number of times or never, and destroyed. It takes one
 //! of four strategies:
 //!
-//! | Strategy | When | Requests |
+//! | Strategy | When | Work requests |
 //! |---|---|---|
 //! | Single | The memory is one range | One READ or WRITE |
 //! | Multi | It is several | As many as the QP's SGE limit calls for |
@@ -38,69 +38,46 @@
 //! }
 //! ```
 
-mod block;
 mod direct;
-mod job;
+mod init;
+mod list;
 mod mapping;
+mod merge;
+mod mr;
 mod plan;
 mod provision;
-mod registered;
-mod segment;
+mod request;
 mod signature;
 mod source;
 mod state;
 mod step;
-mod traced;
-mod work_request;
 
+pub(crate) use crate::mr_pool::keys::Posting;
 pub(crate) use plan::{Policy, WRS_PER_MR};
 pub use plan::{MAX_BYTES, MAX_ENTRIES};
 pub(crate) use provision::learn_force_mr;
 pub use provision::{ib_core_forces_mr, Provision};
-use segment::Segment;
+pub use request::Request;
 pub use source::{Bvecs, SgList};
-pub(crate) use step::Posting;
 
 use crate::{
     bindings::{self, ib_cqe, ib_send_wr},
+    observe::{stats, trace},
     prelude::*,
-    stats, trace,
-    verbs::{Device, Direction, Qp},
+    verbs::{Device, Qp},
 };
-use core::ptr::{self, NonNull};
-use job::Job;
-use kernel::types::Opaque;
-use mapping::Mapping;
-use registered::Registered;
+use core::{
+    mem::ManuallyDrop,
+    ptr::{self, NonNull},
+};
+use init::Init;
+use kernel::{
+    sync::atomic::{Atomic, Relaxed},
+    types::Opaque,
+};
+use mr::Registered;
+use request::{end_chain, Checked};
 use state::{Kind, State};
-
-/// The remote side of a transfer.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Request {
-    /// READ or WRITE.
-    pub direction: Direction,
-    /// Where the transfer starts in the peer's memory.
-    pub remote_addr: u64,
-    /// The peer's key for that memory.
-    pub rkey: u32,
-    /// Whether to use MRs even where the device can do without. The QP must have a pool, and
-    /// all its requests must agree.
-    pub force_mr: bool,
-}
-
-impl Request {
-    /// A request that follows ib_core's `force_mr`.
-    #[inline]
-    pub fn new(direction: Direction, remote_addr: u64, rkey: u32) -> Self {
-        Self {
-            direction,
-            remote_addr,
-            rkey,
-            force_mr: ib_core_forces_mr(),
-        }
-    }
-}
 
 /// A `struct rdma_rw_ctx`. It has no destructor, and it points into itself while it is live.
 ///
@@ -138,7 +115,6 @@ impl RawCtx {
         unsafe { &*raw.cast() }
     }
 
-    #[inline(always)]
     fn state(&self) -> *mut State {
         self.0.get().cast()
     }
@@ -153,6 +129,7 @@ impl RawCtx {
 
     /// Leaves the context idle after an error, and counts the error.
     #[cold]
+    #[inline(never)]
     pub(crate) fn refuse(&self, error: Error) -> Error {
         // SAFETY: The context is valid for writes. At worst, this leaks what it held.
         unsafe { (*self.state()).nr_ops = 0 };
@@ -163,58 +140,14 @@ impl RawCtx {
         error
     }
 
-    /// Reports the outcome of an `init_*` method.
-    ///
-    /// # Safety
-    ///
-    /// Unless it is an error, the context must just have been initialised, on `qp`.
-    #[inline(always)]
-    unsafe fn conclude(&self, qp: &Qp, outcome: Result<u32>) -> Result<u32> {
-        match outcome {
-            // SAFETY: The same requirements.
-            Ok(wrs) if trace::enabled() => Ok(unsafe { self.trace_init(qp, wrs) }),
-            Ok(wrs) => Ok(wrs),
-            Err(error) => Err(self.refuse(error)),
-        }
-    }
-
-    /// A short cut to the result of an `init_*` method for one range on a software device,
-    /// where that method's own cost would dominate. `None` if it does not apply.
-    ///
-    /// The result goes through `convert`: in an `Option<Result>` the compiler could not tell a
-    /// callee's result from `None`, and would keep the caller's arguments for it.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::init_sg`], of the memory in `range`.
-    #[inline(always)]
-    pub(crate) unsafe fn try_single<T>(
-        &self,
-        qp: &Qp,
-        port: u32,
-        request: Request,
-        range: impl FnOnce() -> Option<Segment>,
-        convert: impl FnOnce(Result<u32>) -> T,
-    ) -> Option<T> {
-        if trace::enabled() || qp.device().dma().is_some() {
-            return None;
-        }
-        let range = range().filter(|range| plan::fits(request.remote_addr, range.len.get()))?;
-        // SAFETY: The caller promises what the job needs.
-        let job = unsafe { Job::new(self.state(), qp, port, request) }?;
-        Some(convert(
-            job.single(range).map_err(|error| self.refuse(error)),
-        ))
-    }
-
     /// Prepares to move a scatterlist's bytes from `offset` on. Returns the most send queue
-    /// entries that one post takes. Sleeps.
+    /// entries that one post takes. The list itself is only read, and only during the call. Sleeps.
     ///
     /// # Safety
     ///
     /// The context must not be live. Until it is destroyed it must stay in place and be used by
-    /// one thread at a time, the list must stay valid and unchanged, and the device may access
-    /// the list's memory in the request's direction.
+    /// one thread at a time, and the device may access the list's memory in the request's
+    /// direction.
     #[inline(always)]
     pub unsafe fn init_sg(
         &self,
@@ -224,16 +157,18 @@ impl RawCtx {
         offset: u32,
         request: Request,
     ) -> Result<u32> {
-        // SAFETY: The caller promises what the job needs.
-        unsafe {
-            let Some(job) = Job::new(self.state(), qp, port, request) else {
-                return Err(self.refuse(EINVAL));
-            };
-            self.conclude(job.qp, job.scatterlist(list, offset))
-        }
+        let (Some(checked), Some((first, rest))) =
+            (Checked::new(qp, port, request), list.split_first(offset))
+        else {
+            return Err(self.refuse(EINVAL));
+        };
+        // SAFETY: This function's contract is the invariant of `Init`.
+        let init = unsafe { Init::new(self.state(), checked, false) };
+        init.transfer(first, rest)
+            .map_err(|error| self.refuse(error))
     }
 
-    /// Like [`Self::init_sg`], for bvecs. The array itself is not needed after the call.
+    /// Like [`Self::init_sg`], for bvecs.
     ///
     /// # Safety
     ///
@@ -246,13 +181,19 @@ impl RawCtx {
         bvecs: Bvecs<'_>,
         request: Request,
     ) -> Result<u32> {
-        // SAFETY: The caller promises what the job needs.
-        unsafe {
-            let Some(job) = Job::new(self.state(), qp, port, request) else {
-                return Err(self.refuse(EINVAL));
-            };
-            self.conclude(job.qp, job.bvecs(bvecs))
+        let Some(checked) = Checked::new(qp, port, request) else {
+            return Err(self.refuse(EINVAL));
+        };
+        if !plan::fits(request.remote_addr, bvecs.bytes()) {
+            return Err(self.refuse(EMSGSIZE));
         }
+        let Some((first, rest)) = bvecs.split_first() else {
+            return Err(self.refuse(EINVAL));
+        };
+        // SAFETY: This function's contract is the invariant of `Init`.
+        let init = unsafe { Init::new(self.state(), checked, true) };
+        init.transfer(first, rest)
+            .map_err(|error| self.refuse(error))
     }
 
     /// Like [`Self::init_sg`], with protection information that the device handles as
@@ -270,29 +211,43 @@ impl RawCtx {
         attributes: &bindings::ib_sig_attrs,
         request: Request,
     ) -> Result<u32> {
-        // SAFETY: The caller promises what the job needs.
-        unsafe {
-            let Some(job) = Job::new(self.state(), qp, port, request) else {
-                return Err(self.refuse(EINVAL));
-            };
-            self.conclude(qp, job.signature(data, protection, attributes))
-        }
+        let result = Checked::new(qp, port, request)
+            .ok_or(EINVAL)
+            .and_then(|checked| {
+                // SAFETY: This function's contract is the invariant of `Init`.
+                unsafe { Init::new(self.state(), checked, false) }
+                    .signature(data, protection, attributes)
+            });
+        result.map_err(|error| self.refuse(error))
     }
 
-    /// Returns the chain of requests, or `None` if the context is idle. The chain goes on with
-    /// `next`, which is never read, or if that is null ends in a completion for `cqe`. Does not
-    /// sleep.
+    /// The context's MRs, if it has any.
     ///
     /// # Safety
     ///
-    /// An earlier post of the context must have completed, and its MRs' QP must still exist.
+    /// Nothing else may use the context during `'a`.
+    #[inline(always)]
+    unsafe fn registered<'a>(&self) -> Option<&'a mut Registered> {
+        // SAFETY: The kind says that this field is in use, and the context is ours.
+        (self.kind()? == Kind::Registered).then(|| unsafe { &mut *(*self.state()).wrs.registered })
+    }
+
+    /// Returns the chain of work requests. It goes on with `next`, which is never read, or if
+    /// that is null ends in a completion for `cqe`. A WRITE's source must be filled by now. Does
+    /// not sleep.
+    ///
+    /// `None` if the context is idle, or on cxgb4 if a post was cut short after a REG_MR.
+    ///
+    /// # Safety
+    ///
+    /// An earlier post of the context must have completed, and its QP must still exist.
     #[inline]
     pub unsafe fn wrs(
         &self,
         cqe: *mut ib_cqe,
         next: *mut ib_send_wr,
     ) -> Option<NonNull<ib_send_wr>> {
-        // SAFETY: The same requirements.
+        // SAFETY: No post is running, and the QP exists.
         unsafe { self.arm(Posting::Unknown, cqe, next) }
     }
 
@@ -308,84 +263,172 @@ impl RawCtx {
         cqe: *mut ib_cqe,
         next: *mut ib_send_wr,
     ) -> Option<NonNull<ib_send_wr>> {
-        // SAFETY: The same requirements.
-        unsafe {
-            if trace::enabled() {
-                return self.arm_traced(posting, cqe, next);
+        let kind = self.kind()?;
+        // SAFETY: The context is live, so the field is set.
+        if kind == Kind::Registered
+            || unsafe { (*self.state()).held.mapping.needs_sync() }
+            || trace::enabled()
+        {
+            // SAFETY: It is live and of this kind, no post is running, and the QP exists.
+            return unsafe { self.arm_slowly(kind, posting, cqe, next) };
+        }
+        // SAFETY: It is live and of this kind, and no post is running.
+        Some(unsafe { self.arm_direct(kind, cqe, next) })
+    }
+
+    /// # Safety
+    ///
+    /// The context must be live and of this kind, which has no MRs. No post may be running.
+    #[inline(always)]
+    unsafe fn arm_direct(
+        &self,
+        kind: Kind,
+        cqe: *mut ib_cqe,
+        next: *mut ib_send_wr,
+    ) -> NonNull<ib_send_wr> {
+        // SAFETY: The kind says which field is in use. A `Single` starts with its work request.
+        let (first, last) = unsafe {
+            let wrs = &raw mut (*self.state()).wrs;
+            match kind {
+                Kind::Multi => ((&(*wrs).multi).first, (&(*wrs).multi).last),
+                _ => (wrs.cast(), wrs.cast()),
             }
-            self.link_chain(posting, cqe, next)
+        };
+        // SAFETY: Both are the context's work requests, which the device is not reading.
+        unsafe {
+            end_chain(&mut *last, cqe, next);
+            NonNull::new_unchecked(first)
         }
     }
 
     /// # Safety
     ///
-    /// As for [`Self::wrs`].
-    #[inline(always)]
-    unsafe fn link_chain(
+    /// As for [`Self::wrs`], of a live context of this kind.
+    #[inline(never)]
+    unsafe fn arm_slowly(
         &self,
+        kind: Kind,
         posting: Posting,
         cqe: *mut ib_cqe,
         next: *mut ib_send_wr,
     ) -> Option<NonNull<ib_send_wr>> {
-        let state = self.state();
-        // SAFETY: The kind says where the requests are, and the device is not using them.
-        unsafe {
-            let head = (&raw mut (*state).head.wr).cast::<ib_send_wr>();
-            let last = match self.kind()? {
-                Kind::Inline => head,
-                Kind::Spilled => (*state).slots.last.cast(),
-                Kind::Registered => return Registered::of(state).arm(posting, cqe, next),
-            };
-            work_request::end_chain(&mut *last, cqe, next);
-            Some(NonNull::new_unchecked(head))
-        }
+        // SAFETY: The context is live and of this kind, no post is running, and the QP exists.
+        unsafe { self.arm_any(kind, posting, cqe, next) }
     }
 
-    /// Posts the chain that [`Self::wrs`] describes. The completion may come, and destroy the
-    /// context, before this returns. After an error the device may still be running a prefix of
-    /// the chain. Does not sleep.
+    /// # Safety
+    ///
+    /// As for [`Self::wrs`], of a live context of this kind.
+    #[inline(always)]
+    unsafe fn arm_any(
+        &self,
+        kind: Kind,
+        posting: Posting,
+        cqe: *mut ib_cqe,
+        next: *mut ib_send_wr,
+    ) -> Option<NonNull<ib_send_wr>> {
+        // SAFETY: The context is live, and nothing else uses it during this borrow.
+        let state = unsafe { &mut *self.state() };
+        if state.held.mapping.needs_sync() {
+            let description = state.description();
+            // SAFETY: The device outlives the QP.
+            let is_stale = unsafe { state.held.mapping.hand_to_device(description) };
+            if is_stale && state.from_bvecs && posting == Posting::Unknown {
+                warn_of_late_unmap();
+            }
+        }
+        let nr_ops = state.nr_ops;
+        // SAFETY: The context is ours, no post of it is running, and the QP exists.
+        let (first, mrs) = unsafe {
+            match self.registered() {
+                Some(mrs) => (NonNull::new(mrs.arm(posting, cqe, next)?)?, Some(mrs)),
+                None => (self.arm_direct(kind, cqe, next), None),
+            }
+        };
+        if trace::enabled() {
+            trace::Context::at(self).post(mrs.map_or(nr_ops, Registered::trace), !next.is_null());
+        }
+        Some(first)
+    }
+
+    /// Posts the chain that [`Self::wrs`] describes, or fails with `EINVAL` if there is none. The
+    /// completion may come, and destroy the context, before this returns. After an error the
+    /// device may still be running a prefix of the chain. Does not sleep.
     ///
     /// # Safety
     ///
     /// As for [`Self::wrs`], and `qp` must be the context's. `next` must be null or a chain that
     /// may be posted, and if it is null, `cqe` must be null or valid until its completion.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(
         this: *const Self,
         qp: &Qp,
         cqe: *mut ib_cqe,
         next: *mut ib_send_wr,
     ) -> Result {
-        // A request of `next` might complete, and free the context, even though the post fails.
-        // Without one, a failure means that no completion for `cqe` will come.
-        let posting = if next.is_null() {
-            Posting::Certain
-        } else {
-            Posting::Unknown
-        };
         if next.is_null() && cqe.is_null() {
             return Err(EINVAL);
         }
-        // SAFETY: The caller vouches for the context and for `next`. The context is not touched
-        // after a post unless its last request was rejected.
-        unsafe {
-            let first = (*this).arm(posting, cqe, next).ok_or(EINVAL)?;
-            let Err(refusal) = qp.post_send(first.as_ptr()) else {
-                return Ok(());
-            };
-            Self::post_failed(this, refusal.error);
-            if posting == Posting::Certain
-                && !refusal.first_rejected.is_null()
-                && (*this).kind() == Some(Kind::Registered)
-            {
-                Registered::of((*this).state()).disarm_from(refusal.first_rejected);
-            }
-            Err(refusal.error)
+        // SAFETY: The context is ours until it is posted.
+        let context = unsafe { &*this };
+        if context.kind() == Some(Kind::Registered) {
+            // SAFETY: The context has MRs, and the rest is this function's contract.
+            return unsafe { Self::post_registered(this, qp, cqe, next) };
         }
+        // SAFETY: No post is running, and the QP exists.
+        let first = unsafe { context.arm(Posting::Certain, cqe, next) }.ok_or(EINVAL)?;
+        // SAFETY: The context's work requests are valid, and `next` may be posted.
+        unsafe { qp.post_send(first.as_ptr()) }.map_err(|refusal| {
+            Self::post_failed(this, refusal.error);
+            refusal.error
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::post`], of a context that has MRs.
+    #[inline(never)]
+    unsafe fn post_registered(
+        this: *const Self,
+        qp: &Qp,
+        cqe: *mut ib_cqe,
+        next: *mut ib_send_wr,
+    ) -> Result {
+        // SAFETY: The context is ours until it is posted, no post is running, and the QP exists.
+        let (first, own) = unsafe {
+            let first = (*this)
+                .arm_any(Kind::Registered, Posting::Certain, cqe, next)
+                .ok_or(EINVAL)?;
+            (
+                first.as_ptr(),
+                (*this).registered().ok_or(EINVAL)?.addresses(),
+            )
+        };
+        // SAFETY: The context's work requests come first and only the last can be signalled.
+        // The rest may be posted by this function's contract.
+        let posted = unsafe {
+            match qp.device().misreports_bad_wr() {
+                true => mr::post_singly(qp, first, own.clone()),
+                false => qp.post_send(first),
+            }
+        };
+        let Err(refusal) = posted else { return Ok(()) };
+
+        Self::post_failed(this, refusal.error);
+        let rejected = refusal.first_rejected;
+        if next.is_null() || own.contains(&rejected.addr()) {
+            // SAFETY: The device refused one of the context's own work requests, so no completion
+            // has come that could free it.
+            if let Some(mrs) = unsafe { (*this).registered() } {
+                mrs.disarm(rejected);
+            }
+        }
+        Err(refusal.error)
     }
 
     /// Counts a refused post. The context is not touched, and may be gone.
     #[cold]
+    #[inline(never)]
     pub(crate) fn post_failed(this: *const Self, error: Error) {
         stats::count!(PostErrors);
         trace::Context::at(this).error(c"post", error);
@@ -396,56 +439,65 @@ impl RawCtx {
     ///
     /// # Safety
     ///
-    /// `qp` must be the context's, and the device must be done with the requests.
+    /// `qp` must be the context's, and the device must be done with the work requests.
     #[inline(always)]
     pub unsafe fn destroy(&self, qp: &Qp) {
-        let state = self.state();
-        // SAFETY: A live context has a mapping, and the caller vouches for the rest.
-        unsafe {
-            if trace::enabled() {
-                return self.destroy_traced(qp);
-            }
-            match self.kind() {
-                None => (),
-                Some(Kind::Registered) => self.destroy_registered(qp),
-                Some(Kind::Inline) if Mapping::load(state).is_none() => (*state).nr_ops = 0,
-                Some(kind) => self.destroy_direct(kind, qp),
-            }
+        let (state, Some(kind)) = (self.state(), self.kind()) else {
+            return;
+        };
+        // SAFETY: The context is live, so the field is set.
+        if unsafe { (*state).holds_anything } || trace::enabled() {
+            // SAFETY: The QP is the context's, and the device is done.
+            return unsafe {
+                match kind {
+                    Kind::Registered => self.destroy_registered(qp),
+                    _ => self.destroy_direct(kind),
+                }
+            };
         }
+        // SAFETY: The context is ours, and holds nothing.
+        unsafe { (*state).nr_ops = 0 };
     }
 
     /// # Safety
     ///
-    /// As for [`Self::destroy`], of a live context of [`Kind::Registered`].
+    /// As for [`Self::destroy`], of a live context of this kind, which has no MRs.
+    #[inline(never)]
+    unsafe fn destroy_direct(&self, kind: Kind) {
+        let kind = if kind == Kind::Multi {
+            Kind::Multi
+        } else {
+            Kind::Single
+        };
+        // SAFETY: The context is live and of this kind, and its device is done with it.
+        unsafe { self.free(kind) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::destroy`], of a context that has MRs.
     #[inline(never)]
     unsafe fn destroy_registered(&self, qp: &Qp) {
-        // SAFETY: The caller promises what both steps need.
+        // SAFETY: The QP and its device are the context's, and done with it.
         unsafe {
-            Registered::of(self.state()).release_mrs(qp);
-            self.unmap_as(Kind::Registered, qp.device());
+            self.release_mrs(qp);
+            self.free(Kind::Registered);
         }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::destroy`], of a live context of this kind, which holds no MR.
-    #[inline(never)]
-    unsafe fn destroy_direct(&self, kind: Kind, qp: &Qp) {
-        // SAFETY: The same requirements.
-        unsafe { self.unmap_as(kind, qp.device()) }
     }
 
     /// The first half of [`Self::destroy`], which needs the QP.
     ///
     /// # Safety
     ///
-    /// `qp` must be the context's, and either the device is done with the requests or the MRs
-    /// will only be freed.
+    /// `qp` must be the context's, and either the device is done with the work requests or the
+    /// MRs will only be freed.
     #[inline(always)]
     pub(crate) unsafe fn release_mrs(&self, qp: &Qp) {
-        if self.kind() == Some(Kind::Registered) {
-            // SAFETY: The kind is right, and the caller vouches for the rest.
-            unsafe { Registered::of(self.state()).release_mrs(qp) }
+        // SAFETY: The context is ours, and its MRs go back to its own QP, idle or to be freed.
+        unsafe {
+            if let Some(mrs) = self.registered() {
+                mrs.release_mrs(qp);
+            }
         }
     }
 
@@ -453,41 +505,53 @@ impl RawCtx {
     ///
     /// # Safety
     ///
-    /// `device` must be the context's, and no longer able to reach its memory.
+    /// The device must be the context's, and no longer able to reach its memory.
     #[inline(always)]
-    pub(crate) unsafe fn unmap(&self, device: &Device) {
+    pub(crate) unsafe fn unmap(&self, _device: &Device) {
         if let Some(kind) = self.kind() {
-            if trace::enabled() {
-                trace::Context::at(self).destroy();
-            }
-            // SAFETY: The kind is the context's, and the caller vouches for the rest.
-            unsafe { self.unmap_as(kind, device) }
+            // SAFETY: The context is live and of this kind. The borrow shows that the device exists.
+            unsafe { self.free(kind) }
         }
     }
 
     /// # Safety
     ///
-    /// As for [`Self::unmap`], of a live context of this kind.
+    /// The context must be live and of this kind, and its device exist and be done with it.
     #[inline(always)]
-    unsafe fn unmap_as(&self, kind: Kind, device: &Device) {
-        let state = self.state();
-        // SAFETY: The context is live, and its kind says what it owns. The mapping goes first,
-        // since it may be described in a block.
-        unsafe {
-            (*state).nr_ops = 0;
-            if let Some(mapping) = Mapping::load(state) {
-                let direction = match kind {
-                    Kind::Registered => Registered::of(state).direction,
-                    _ => work_request::direction(&*ptr::addr_of!((*state).head.wr).cast()),
-                };
-                mapping.undo(device, direction);
-            }
-            match kind {
-                Kind::Inline => (),
-                Kind::Spilled => direct::free(state),
-                Kind::Registered => Registered::of(state).free(device),
-            }
+    unsafe fn free(&self, kind: Kind) {
+        if trace::enabled() {
+            trace::Context::at(self).destroy();
         }
+        // SAFETY: The context is live, and ours.
+        let state = unsafe { &mut *self.state() };
+        state.nr_ops = 0;
+        // SAFETY: The fields of an idle context are not read again, so each is taken once, and
+        // the kind says which is in use. The device exists.
+        unsafe {
+            let description = state.description();
+            state.held.mapping.undo(description);
+            match kind {
+                Kind::Single => (),
+                Kind::Multi => ManuallyDrop::drop(&mut state.wrs.multi),
+                Kind::Registered => ManuallyDrop::take(&mut state.wrs.registered).free(),
+            }
+            ptr::drop_in_place(&mut state.held.block);
+        }
+    }
+}
+
+/// svcrdma, the one consumer that takes the chains of bvec READs, uses their bytes before it
+/// destroys the context. Nothing tells the library when they have arrived.
+#[cold]
+#[inline(never)]
+fn warn_of_late_unmap() {
+    static WARNED: Atomic<u32> = Atomic::new(0);
+    if WARNED.xchg(1, Relaxed) == 0 {
+        pr_warn!(
+            "this device's DMA is bounced or not coherent, so a READ's bytes appear only when its \
+             context is destroyed; the kernel's NFS server uses them earlier and will store wrong \
+             data: do not accept NFS/RDMA writes on it\n"
+        );
     }
 }
 

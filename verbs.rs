@@ -6,27 +6,37 @@
 //! pointer and never forms a reference to the whole structure.
 
 mod at_load;
+pub mod bindings;
+mod block;
+mod client;
 pub(crate) mod cm;
+pub(crate) mod compat;
 pub(crate) mod cq;
 mod device;
 pub(crate) mod dma;
+pub(crate) mod iova;
 pub(crate) mod list;
 mod mr;
 pub(crate) mod page;
 pub(crate) mod pd;
 mod qp;
+pub(crate) mod sg;
 
 pub(crate) use at_load::AtLoad;
+pub(crate) use block::{Block, BlockCache};
+pub(crate) use client::Client;
 pub use device::{Device, Port};
 pub use mr::{Mr, MrShape};
-pub(crate) use mr::{MrScratch, ScratchAllocation, StagedRange};
 pub use qp::Qp;
+pub(crate) use qp::Refusal;
 
-use crate::{bindings::dma_data_direction, compat, prelude::*};
+use crate::{bindings::dma_data_direction, prelude::*};
+use core::mem::transmute;
+use kernel::dma::DataDirection;
 
 /// Which way the bytes of a transfer travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
+#[repr(u8)]
 pub enum Direction {
     /// An RDMA WRITE, from local memory to the peer: `DMA_TO_DEVICE`.
     Write = 1,
@@ -35,20 +45,22 @@ pub enum Direction {
 }
 
 impl Direction {
-    #[inline]
+    // Both conversions keep the number, which a `match` would hide from the compiler.
+
+    #[inline(always)]
     pub(crate) fn from_raw(raw: dma_data_direction) -> Result<Self> {
-        match raw {
-            compat::DMA_TO_DEVICE => Ok(Self::Write),
-            compat::DMA_FROM_DEVICE => Ok(Self::Read),
+        match compat::direction_number(raw) {
+            // SAFETY: These are the two discriminants.
+            number @ (1 | 2) => Ok(unsafe { transmute::<u8, Self>(number as u8) }),
             _ => Err(EINVAL),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn as_raw(self) -> dma_data_direction {
-        match self {
-            Self::Write => compat::DMA_TO_DEVICE,
-            Self::Read => compat::DMA_FROM_DEVICE,
-        }
+        compat::direction_of(self as u8)
     }
 }
+
+static_assert!(DataDirection::ToDevice as u32 == Direction::Write as u32);
+static_assert!(DataDirection::FromDevice as u32 == Direction::Read as u32);

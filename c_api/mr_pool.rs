@@ -16,7 +16,7 @@ use kernel::error::from_result;
 /// `qp` must be a kernel QP, and `list` an initialised list that only pools of that QP use.
 #[inline(always)]
 unsafe fn pool<'a>(qp: *mut ib_qp, list: *mut list_head) -> MrPool<'a> {
-    // SAFETY: The caller vouches for both.
+    // SAFETY: The consumer passes a live QP, and a list that only its pools use.
     unsafe { MrPool::from_raw(Qp::from_raw(qp), list) }
 }
 
@@ -43,7 +43,7 @@ unsafe extern "C" fn rs_ib_mr_pool_init(
             _ => return Err(EINVAL),
         };
         let count = u32::try_from(nr).map_err(|_| EINVAL)?;
-        // SAFETY: The caller vouches for both.
+        // SAFETY: The consumer passes a live QP, and a list that only its pools use.
         unsafe { pool(qp, list) }.grow(count, shape).map(|()| 0)
     })
 }
@@ -53,7 +53,7 @@ unsafe extern "C" fn rs_ib_mr_pool_init(
 /// As for [`pool`].
 #[no_mangle]
 unsafe extern "C" fn rs_ib_mr_pool_get(qp: *mut ib_qp, list: *mut list_head) -> *mut ib_mr {
-    // SAFETY: The caller vouches for both.
+    // SAFETY: The consumer passes a live QP, and a list that only its pools use.
     unsafe { pool(qp, list) }
         .get()
         .map_or(ptr::null_mut(), |lease| lease.into_raw())
@@ -64,7 +64,7 @@ unsafe extern "C" fn rs_ib_mr_pool_get(qp: *mut ib_qp, list: *mut list_head) -> 
 /// As for [`pool`]. `mr` must be null or out of this pool, and the caller gives it up.
 #[no_mangle]
 unsafe extern "C" fn rs_ib_mr_pool_put(qp: *mut ib_qp, list: *mut list_head, mr: *mut ib_mr) {
-    // SAFETY: The caller vouches for all three.
+    // SAFETY: The list is this live QP's, and the consumer gives up an MR that came from it.
     unsafe { pool(qp, list).put_all(NonNull::new(mr).into_iter()) }
 }
 
@@ -73,7 +73,7 @@ unsafe extern "C" fn rs_ib_mr_pool_put(qp: *mut ib_qp, list: *mut list_head, mr:
 /// As for [`pool`].
 #[no_mangle]
 unsafe extern "C" fn rs_ib_mr_pool_destroy(qp: *mut ib_qp, list: *mut list_head) {
-    // SAFETY: The caller vouches for both.
+    // SAFETY: The consumer passes a live QP, and a list that only its pools use.
     unsafe { pool(qp, list) }.destroy()
 }
 

@@ -28,7 +28,7 @@ unsafe extern "C" fn rs_rdma_rw_ctx_wrs(
     cqe: *mut ib_cqe,
     chain_wr: *mut ib_send_wr,
 ) -> *mut ib_send_wr {
-    // SAFETY: The caller promises what each call needs.
+    // SAFETY: The consumer passes a context that went through init, with no post running.
     unsafe { RawCtx::from_raw(ctx).wrs(cqe, chain_wr) }.map_or(ptr::null_mut(), NonNull::as_ptr)
 }
 
@@ -43,7 +43,7 @@ unsafe extern "C" fn rs_rdma_rw_ctx_post(
     cqe: *mut ib_cqe,
     chain_wr: *mut ib_send_wr,
 ) -> c_int {
-    // SAFETY: The caller promises what each call needs.
+    // SAFETY: The consumer passes a context of this QP with no post running, and a valid ending.
     count_or_errno(unsafe { RawCtx::post(ctx.cast(), Qp::from_raw(qp), cqe, chain_wr) }.map(|()| 0))
 }
 
@@ -52,7 +52,7 @@ unsafe extern "C" fn rs_rdma_rw_ctx_post(
 /// As for [`RawCtx::from_raw`], [`Qp::from_raw`] and [`RawCtx::destroy`].
 #[inline(always)]
 unsafe fn destroy(ctx: *mut rdma_rw_ctx, qp: *mut ib_qp) {
-    // SAFETY: The caller promises what each call needs.
+    // SAFETY: The context went through init on this QP, and the device is done with it.
     unsafe { RawCtx::from_raw(ctx).destroy(Qp::from_raw(qp)) }
 }
 
@@ -68,7 +68,7 @@ unsafe extern "C" fn rs_rdma_rw_ctx_destroy(
     _sg_cnt: u32,
     _dir: dma_data_direction,
 ) {
-    // SAFETY: The same requirements.
+    // SAFETY: The consumer passes a context of this QP that the device is done with.
     unsafe { destroy(ctx, qp) }
 }
 
@@ -84,7 +84,7 @@ unsafe extern "C" fn rs_rdma_rw_ctx_destroy_bvec(
     _nr_bvec: u32,
     _dir: dma_data_direction,
 ) {
-    // SAFETY: The same requirements.
+    // SAFETY: The consumer passes a context of this QP that the device is done with.
     unsafe { destroy(ctx, qp) }
 }
 
@@ -102,7 +102,7 @@ unsafe extern "C" fn rs_rdma_rw_ctx_destroy_signature(
     _prot_sg_cnt: u32,
     _dir: dma_data_direction,
 ) {
-    // SAFETY: The same requirements.
+    // SAFETY: The consumer passes a context of this QP that the device is done with.
     unsafe { destroy(ctx, qp) }
 }
 
@@ -116,7 +116,7 @@ unsafe fn size(
     port: u32,
     question: impl FnOnce(Provision<'_>) -> u32,
 ) -> u32 {
-    // SAFETY: The same requirements.
+    // SAFETY: The consumer passes a registered device.
     unsafe { Device::from_raw(device) }
         .port(port)
         .map(Provision::new)
@@ -132,7 +132,7 @@ unsafe extern "C" fn rs_rdma_rw_mr_factor(
     port_num: u32,
     maxpages: c_uint,
 ) -> c_uint {
-    // SAFETY: The same requirements.
+    // SAFETY: The consumer passes a registered device.
     unsafe { size(device, port_num, |provision| provision.mr_factor(maxpages)) }
 }
 
@@ -147,7 +147,7 @@ unsafe extern "C" fn rs_rdma_rw_max_send_wr(
     create_flags: u32,
 ) -> c_uint {
     let integrity = create_flags & bindings::IB_QP_CREATE_INTEGRITY_EN as u32 != 0;
-    // SAFETY: The same requirements.
+    // SAFETY: The consumer passes a registered device.
     unsafe {
         size(device, port_num, |provision| {
             provision.integrity(integrity).send_wrs(max_rdma_ctxs)

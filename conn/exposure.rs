@@ -4,16 +4,16 @@
 
 use super::{
     chain::Chain,
-    mapping::{MappedPages, Piece},
+    mapping::MappedPages,
     queues::{Pool, Queues},
     Access, Buffer, Region,
 };
 use crate::{
     bindings,
     mr_pool::{MrLease, MrPool},
+    observe::trace::{self, Invalidation},
     prelude::*,
-    trace::{self, Invalidation},
-    verbs::{Direction, Mr, MrScratch},
+    verbs::Direction,
 };
 use kernel::sync::Arc;
 
@@ -73,14 +73,9 @@ impl Exposure {
         };
         // SAFETY: The caller leaves the buffer to us.
         let mut pages = unsafe { MappedPages::new(&queues.domain, buffer, direction)? };
-        let pieces = pages.pieces()?;
-        let depth = queues.registration_depth.max(1) as usize;
-        let page_lists = || {
-            pieces
-                .chunk_by(Piece::adjoins)
-                .flat_map(|run| run.chunks(depth))
-        };
-        let needed = page_lists().count();
+        let mut ranges = pages.ranges();
+        let depth = queues.registration_depth.max(1);
+        let needed = ranges.count_mrs(depth)?;
 
         // SAFETY: The leases are dropped in this function, or end up beside `queues`.
         let pool: MrPool<'static> =
@@ -98,9 +93,14 @@ impl Exposure {
             })?;
         }
         // Only now, or a caller that has to wait would run through the 256 keys of an MR.
-        for (window, page_list) in windows.iter_mut().zip(page_lists()) {
-            // SAFETY: The pieces are mapped, and an MR comes back to this pool only invalid.
-            let region = unsafe { load(&window.mr, page_list)? };
+        for window in windows.iter_mut() {
+            // SAFETY: An MR comes back to this pool only invalid.
+            let loaded = unsafe { ranges.load(&window.mr, depth)? };
+            let region = Region {
+                addr: loaded.address,
+                key: loaded.rkey,
+                len: loaded.len,
+            };
             window.key = region.key;
             regions.push_within_capacity(region)?;
         }
@@ -161,28 +161,4 @@ impl Exposure {
         self.windows.clear();
         self.queues = None;
     }
-}
-
-/// # Safety
-///
-/// The pieces must be mapped, and the MR invalid.
-unsafe fn load(mr: &Mr, pieces: &[Piece]) -> Result<Region> {
-    let mut staged = MrScratch::lock();
-    for (entry, piece) in staged.entries(pieces.len()).iter_mut().zip(pieces) {
-        entry.set(piece.address, piece.len);
-    }
-    let len = pieces.iter().map(|piece| piece.len).sum();
-    // SAFETY: The caller vouches for both.
-    if unsafe { mr.map(&mut staged, pieces.len())? } != pieces.len()
-        || mr.length() != u64::from(len)
-    {
-        return Err(EIO);
-    }
-    mr.advance_key();
-    Ok(Region {
-        addr: mr.address(),
-        // SAFETY: This thread is the MR's only user.
-        key: unsafe { (*mr.as_raw()).rkey },
-        len,
-    })
 }

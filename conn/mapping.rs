@@ -5,12 +5,13 @@
 use super::{queues::Domain, Buffer};
 use crate::{
     bindings::{self, ib_sge, scatterlist},
+    mr_pool::MappedList,
     prelude::*,
     rw::SgList,
     verbs::{Direction, Qp},
 };
 use core::mem;
-use kernel::{error::to_result, page::PAGE_SIZE, sync::Arc};
+use kernel::{error::to_result, sync::Arc};
 
 /// The longest cache line of any architecture. Less could share a line with another mapping.
 const MIN_ALLOCATION: usize = 256;
@@ -51,20 +52,6 @@ impl PageList {
     }
 }
 
-/// DMA addresses within one page.
-#[derive(Clone, Copy)]
-pub(super) struct Piece {
-    pub(super) address: u64,
-    pub(super) len: u32,
-}
-
-impl Piece {
-    /// Whether one MR can hold this and then `next`.
-    pub(super) fn adjoins(&self, next: &Self) -> bool {
-        (self.address.wrapping_add(self.len.into()) | next.address) % PAGE_SIZE as u64 == 0
-    }
-}
-
 /// A mapped [`Buffer`].
 ///
 /// # Invariants
@@ -72,7 +59,7 @@ impl Piece {
 /// `list` is mapped for the domain's device in `direction`, as `mapped` ranges.
 pub(super) struct MappedPages {
     list: PageList,
-    mapped: usize,
+    mapped: u32,
     direction: Direction,
     domain: Arc<Domain>,
 }
@@ -87,48 +74,29 @@ impl MappedPages {
         direction: Direction,
     ) -> Result<Self> {
         let mut list = PageList::new(buffer)?;
-        let mut table = bindings::sg_table {
-            sgl: list.0.as_mut_ptr(),
-            nents: 0,
-            orig_nents: list.0.len() as c_uint,
-        };
-        let device = domain.device().as_raw();
+        let (first, count) = (list.0.as_mut_ptr(), list.0.len() as u32);
         // SAFETY: The list is valid, and the caller leaves its pages to the device.
-        to_result(unsafe {
-            bindings::rs_shim_ib_dma_map_sgtable(device, &mut table, direction.as_raw())
-        })?;
+        let mapped = unsafe { domain.device().map_sg(first, count, direction)? };
         // INVARIANT: Just mapped.
         Ok(Self {
             list,
-            mapped: table.nents as usize,
+            mapped,
             direction,
             domain: domain.clone(),
         })
     }
 
-    /// The ranges, cut up again where an IOMMU merged pages.
-    pub(super) fn pieces(&mut self) -> Result<KVec<Piece>> {
-        let mut pieces = KVec::with_capacity(self.list.0.len(), GFP_KERNEL)?;
-        for entry in self.list.0.iter_mut().take(self.mapped) {
-            // SAFETY: The entry is mapped.
-            let (mut address, mut left) =
-                unsafe { (bindings::sg_dma_address(entry), bindings::sg_dma_len(entry)) };
-            while left > 0 {
-                let len = left.min((PAGE_SIZE - address as usize % PAGE_SIZE) as u32);
-                pieces.push(Piece { address, len }, GFP_KERNEL)?;
-                (address, left) = (address.wrapping_add(len.into()), left - len);
-            }
-        }
-        Ok(pieces)
+    pub(super) fn ranges(&mut self) -> MappedList<'_> {
+        // SAFETY: By the type invariant, and the borrow keeps others from the list.
+        unsafe { MappedList::from_raw(self.list.0.as_mut_ptr(), self.mapped) }
     }
 }
 
 impl Drop for MappedPages {
     fn drop(&mut self) {
-        let (device, direction) = (self.domain.device().as_raw(), self.direction.as_raw());
-        let (first, count) = (self.list.0.as_mut_ptr(), self.list.0.len() as c_int);
+        let (first, count) = (self.list.0.as_mut_ptr(), self.list.0.len() as u32);
         // SAFETY: By the type invariant. Unmapping takes the count from before mapping.
-        unsafe { bindings::rs_shim_ib_dma_unmap_sg(device, first, count, direction) };
+        unsafe { self.domain.device().unmap_sg(first, count, self.direction) };
     }
 }
 

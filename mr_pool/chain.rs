@@ -42,10 +42,6 @@ impl Chain {
         self.len
     }
 
-    pub(super) fn last_added(&self) -> Option<NonNull<ib_mr>> {
-        NonNull::new(self.last).filter(|_| self.len != 0)
-    }
-
     /// # Safety
     ///
     /// The caller must own `mr`, which is on no list, and give it up.

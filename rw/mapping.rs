@@ -1,345 +1,326 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The three ways to map memory for a hardware device, and how to undo each.
+//! The one place that decides how memory is mapped for a device, and undoes it.
+//!
+//! | Device | Method |
+//! |---|---|
+//! | Software | None: its addresses are the kernel's |
+//! | Direct DMA; any device, for one segment | `dma_map_phys()` of each SGE, in place |
+//! | A strict IOMMU | `dma_iova_link()` of each SGE, if they line up |
+//! | Any other; any device, for MRs or peer-to-peer memory | `dma_map_sgtable()` |
+//!
+//! A lazy IOMMU takes the last because that lets it queue the IOTLB's flush, which
+//! `dma_iova_destroy()` would wait for. Where `dma_need_unmap()` is false, nothing is undone.
 
-use super::{
-    block::Block,
-    segment::{Merged, Source},
-    source::{page_of, SgList, Survey},
-    state::{IovaSlots, State},
-};
+use super::{merge, source::Segment};
 use crate::{
-    bindings::{self, ib_sge, scatterlist},
+    bindings::{ib_sge, scatterlist},
     prelude::*,
-    stats,
-    verbs::{dma::DmaDevice, Device, Direction},
+    verbs::{
+        dma::{DmaDevice, Duty, Route},
+        iova::Iova,
+        sg, Block, Direction,
+    },
 };
-use core::{mem::ManuallyDrop, ptr, slice};
-use kernel::error::to_result;
+use core::{
+    ptr::{self, NonNull},
+    slice,
+};
+use kernel::sizes::SZ_64K;
 
+/// No device limits a mapping to less.
+const ALWAYS_MAPPABLE: u32 = SZ_64K as u32;
+
+/// How memory is mapped, and so what describes it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u8)]
-pub(super) enum MappingKind {
-    None,
-    /// `base` is the caller's scatterlist.
-    List,
-    /// `base` is a scatterlist in a block of its own.
-    ListCopy,
-    /// `base` is an array of SGEs, each a mapping.
-    Ranges,
-    /// `base` is an `IovaSlots`.
+pub(super) enum Method {
+    /// SGEs, each a mapping.
+    EachSge,
+    /// A [`Run`].
     Iova,
+    Scatterlist,
 }
 
-/// What to unmap. The context keeps it, so that it need not trust what its destructor is told.
+#[repr(C)]
+struct Run {
+    sge: ib_sge,
+    iova: Iova,
+}
+
+static_assert!(size_of::<Run>() <= Block::MIN_BYTES);
+
+impl Method {
+    /// Whether [`Self::EachSge`] takes the segment on any device.
+    pub(super) fn is_plain(segment: Segment) -> bool {
+        segment.len <= ALWAYS_MAPPABLE && !segment.is_device_memory()
+    }
+
+    /// The method for a list that needs no MR, before it is read.
+    #[inline(always)]
+    pub(super) fn for_list(dma: Option<&DmaDevice>) -> Self {
+        match dma.map(DmaDevice::route) {
+            None | Some(Route::Direct) => Self::EachSge,
+            Some(Route::StrictIommu) => Self::Iova,
+            Some(Route::Iommu | Route::Other) => Self::Scatterlist,
+        }
+    }
+}
+
+/// What has to be undone. A context keeps this, so that it need not trust its destructor's caller.
+///
+/// # Invariants
+///
+/// If there is a `dma`, `method` mapped `entries` entries for it in `direction`. Where those are
+/// is for the owner to know: it is the *description* that the methods take.
 #[derive(Clone, Copy)]
 pub(super) struct Mapping {
-    kind: MappingKind,
-    /// The number of entries that were passed in, not the number that they merged into.
-    entries: u16,
-    base: *mut c_void,
+    dma: Option<NonNull<DmaDevice>>,
+    /// As many as were passed to the DMA API, not as many as it returned.
+    entries: u32,
+    method: Method,
+    direction: Direction,
+    needs_sync: bool,
 }
 
 impl Mapping {
     pub(super) const NONE: Self = Self {
-        kind: MappingKind::None,
+        dma: None,
         entries: 0,
-        base: ptr::null_mut(),
+        method: Method::EachSge,
+        direction: Direction::Write,
+        needs_sync: false,
     };
 
-    /// # Safety
-    ///
-    /// `state` must be valid for writes.
+    /// For entries that were just mapped.
     #[inline(always)]
-    pub(super) unsafe fn store(self, state: *mut State) {
-        // SAFETY: The caller vouches for `state`.
-        unsafe {
-            (*state).mapping = self.kind;
-            if self.kind != MappingKind::None {
-                (*state).mapped_entries = self.entries;
-                (*state).mapped = self.base;
-            }
+    fn new(
+        dma: &DmaDevice,
+        duty: Duty,
+        method: Method,
+        entries: u32,
+        direction: Direction,
+    ) -> Self {
+        match duty {
+            Duty::Nothing => Self::NONE,
+            _ => Self {
+                dma: Some(dma.into()),
+                entries,
+                method,
+                direction,
+                needs_sync: duty == Duty::SyncAndUnmap,
+            },
         }
     }
 
+    /// Replaces each SGE's physical address with its DMA address. `None` if that fails.
+    ///
     /// # Safety
     ///
-    /// `state` must be live.
+    /// The SGEs must be RAM that the device may use in `direction` until they are unmapped.
     #[inline(always)]
-    pub(super) unsafe fn load(state: *mut State) -> Option<Self> {
-        // SAFETY: `store` wrote these fields.
-        unsafe {
-            ((*state).mapping != MappingKind::None).then(|| Self {
-                kind: (*state).mapping,
-                entries: (*state).mapped_entries,
-                base: (*state).mapped,
-            })
+    pub(super) unsafe fn of_each(
+        dma: &DmaDevice,
+        sges: &mut [ib_sge],
+        direction: Direction,
+    ) -> Option<Self> {
+        let (count, head) = (sges.len(), sges.as_ptr().addr());
+        for sge in sges.iter_mut() {
+            // SAFETY: The device may use the range.
+            let Some(address) = (unsafe { dma.map(sge.addr, sge.length, direction) }) else {
+                sg::rarely();
+                let done = ptr::from_mut(sge).addr().wrapping_sub(head) / size_of::<ib_sge>();
+                // SAFETY: That many are mapped, and no work request names them.
+                unsafe { unmap_each(dma, sges.as_ptr(), done, direction) };
+                return None;
+            };
+            sge.addr = address;
         }
+        Some(Self::new(
+            dma,
+            dma.duty(),
+            Method::EachSge,
+            count as u32,
+            direction,
+        ))
+    }
+
+    /// Maps the `count` SGEs at the start of `block` in place, and returns how many are left.
+    /// `None` if they are better off as a scatterlist, which also gives a precise error.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::of_each`]. They must have `bytes` in all, `joined` must be set if any was
+    /// joined from several segments, and `method` be [`Method::for_list`].
+    #[inline(always)]
+    pub(super) unsafe fn of_sges(
+        dma: &DmaDevice,
+        method: Method,
+        (block, count): (&Block, usize),
+        (bytes, joined): (u32, bool),
+        direction: Direction,
+    ) -> Option<(Self, usize)> {
+        if (joined || bytes > ALWAYS_MAPPABLE)
+            && (bytes > dma.max_segment() || dma.max_bounce().is_some())
+        {
+            return None;
+        }
+        // SAFETY: The block starts with that many, which are the caller's to change.
+        let sges: &mut [ib_sge] = unsafe { slice::from_raw_parts_mut(block.as_ptr(), count) };
+        if method == Method::EachSge {
+            // SAFETY: The device may use them.
+            return Some((unsafe { Self::of_each(dma, sges, direction)? }, count));
+        }
+
+        let lkey = sges.first().filter(|_| merge::line_up(sges))?.lkey;
+        let run = block.as_ptr::<Run>();
+        // SAFETY: The device may use the ranges, and they line up.
+        let mut iova = unsafe { Iova::map(dma, sges, bytes, direction)? };
+        // A run cannot be synced. This was the device's first bounce, which changes its route.
+        if dma.may_need_sync() {
+            // SAFETY: The run is live, and no work request names it.
+            unsafe { iova.unmap(dma, direction) };
+            return None;
+        }
+        let sge = ib_sge {
+            addr: iova.address(),
+            length: bytes,
+            lkey,
+        };
+        // SAFETY: Any block has room for a run.
+        unsafe { run.write(Run { sge, iova }) };
+        Some((Self::new(dma, Duty::Unmap, Method::Iova, 1, direction), 1))
+    }
+
+    /// Also returns how many entries have DMA ranges.
+    ///
+    /// # Safety
+    ///
+    /// The list must have an end mark and no empty entry, and name memory that the device may
+    /// use in `direction` until it is unmapped.
+    #[inline(always)]
+    pub(super) unsafe fn of_scatterlist(
+        dma: &DmaDevice,
+        list: &mut [scatterlist],
+        direction: Direction,
+    ) -> Result<(Self, u32)> {
+        let entries = list.len() as u32;
+        // SAFETY: The list is as the DMA API needs it, and the borrow makes it ours.
+        let ranges = unsafe { dma.map_sg(list.as_mut_ptr(), entries, direction)? };
+        Ok((
+            Self::new(dma, dma.duty(), Method::Scatterlist, entries, direction),
+            ranges,
+        ))
+    }
+
+    pub(super) fn is_none(&self) -> bool {
+        self.dma.is_none()
+    }
+
+    /// Whether [`Self::hand_to_device`] has anything to do.
+    pub(super) fn needs_sync(&self) -> bool {
+        self.needs_sync
+    }
+
+    /// Shows the device a WRITE's source as it is now: nvmet and srpt fill it after init.
+    ///
+    /// Returns whether this is a READ's sink whose bytes the CPU will not see until it is unmapped.
+    ///
+    /// # Safety
+    ///
+    /// The device must still exist, and `description` be the mapping's.
+    #[inline(never)]
+    pub(super) unsafe fn hand_to_device(&self, description: *mut c_void) -> bool {
+        let Some(dma) = self.dma.filter(|_| self.needs_sync) else {
+            return false;
+        };
+        // SAFETY: The device exists.
+        let (dma, count) = (unsafe { dma.as_ref() }, self.entries as usize);
+        if self.method == Method::Scatterlist {
+            let head = description.cast::<scatterlist>();
+            if self.direction == Direction::Read {
+                // SAFETY: The list has that many entries.
+                let list = unsafe { slice::from_raw_parts(head, count) };
+                return list
+                    .iter()
+                    .any(|entry| dma.needs_sync(sg::dma_range(entry).0));
+            }
+            // SAFETY: The list is the live mapping of a WRITE's source.
+            unsafe { dma.sync_sg(head, self.entries) };
+            return false;
+        }
+        // SAFETY: A run never needs a sync, so there are that many SGEs.
+        let sges = unsafe { slice::from_raw_parts(description.cast::<ib_sge>(), count) };
+        if self.direction == Direction::Read {
+            return sges.iter().any(|sge| dma.needs_sync(sge.addr));
+        }
+        // SAFETY: Each is the live mapping of a WRITE's source.
+        sges.iter()
+            .for_each(|sge| unsafe { dma.sync(sge.addr, sge.length) });
+        false
     }
 
     /// Does not sleep.
     ///
     /// # Safety
     ///
-    /// The mapping must be live and of this device and direction, what `base` points to must be
-    /// as it was, and the device must be done with the memory.
-    #[inline(never)]
-    pub(super) unsafe fn undo(self, device: &Device, direction: Direction) {
-        // SAFETY: The caller vouches for the mapping, and its kind says what `base` is.
-        unsafe {
-            match (self.kind, device.dma()) {
-                (MappingKind::List | MappingKind::ListCopy, _) => {
-                    bindings::rs_shim_ib_dma_unmap_sg(
-                        device.as_raw(),
-                        self.base.cast(),
-                        self.entries.into(),
-                        direction.as_raw(),
-                    )
-                }
-                (MappingKind::Ranges, Some(dma)) => {
-                    for sge in
-                        slice::from_raw_parts::<ib_sge>(self.base.cast(), self.entries.into())
-                    {
-                        dma.unmap(sge.addr, sge.length, direction);
-                    }
-                }
-                (MappingKind::Iova, Some(dma)) => {
-                    let slots = &mut *self.base.cast::<IovaSlots>();
-                    dma.destroy_iova(&mut slots.state, slots.sge.length, direction);
-                }
-                _ => (),
-            }
-            if self.kind == MappingKind::ListCopy {
-                Block::free(self.base);
-            }
+    /// Call once. The device must still exist and be done with the memory, and `description` be
+    /// the mapping's.
+    #[inline(always)]
+    pub(super) unsafe fn undo(&self, description: *mut c_void) {
+        let Some(dma) = self.dma else { return };
+        // SAFETY: The device exists.
+        let (dma, direction) = (unsafe { dma.as_ref() }, self.direction);
+        match self.method {
+            // SAFETY: The description is that many SGEs, each a live mapping.
+            Method::EachSge => unsafe {
+                unmap_each(dma, description.cast(), self.entries as usize, direction)
+            },
+            // SAFETY: The description is a live run.
+            Method::Iova => unsafe { (*description.cast::<Run>()).iova.unmap(dma, direction) },
+            // SAFETY: The description is a list that is a live mapping.
+            Method::Scatterlist => unsafe {
+                dma.unmap_sg(description.cast(), self.entries, direction)
+            },
         }
     }
 }
 
-/// A mapping that is undone unless a context takes it over.
+/// # Safety
+///
+/// `sges` must be `count` live mappings of the device in `direction`, which it is done with.
+#[inline(always)]
+unsafe fn unmap_each(dma: &DmaDevice, sges: *const ib_sge, count: usize, direction: Direction) {
+    // SAFETY: There are that many.
+    for sge in unsafe { slice::from_raw_parts(sges, count) } {
+        // SAFETY: It is a live mapping.
+        unsafe { dma.unmap(sge.addr, sge.length, direction) };
+    }
+}
+
+/// A mapping with the block that starts with its description.
 ///
 /// # Invariants
 ///
-/// `mapping` meets the requirements of [`Mapping::undo`].
-pub(super) struct Mapped<'a> {
-    mapping: Mapping,
-    device: &'a Device,
-    direction: Direction,
+/// Without a block, any description is the one SGE of the context that holds this.
+pub(super) struct Held {
+    pub(super) mapping: Mapping,
+    pub(super) block: Option<Block>,
 }
 
-impl<'a> Mapped<'a> {
-    /// Maps a scatterlist, and returns the entries that it merged into.
-    ///
-    /// # Safety
-    ///
-    /// `survey` must be the list's, and the list must outlive the mapping. The returned list is
-    /// only valid as long as the mapping is.
-    #[inline]
-    pub(super) unsafe fn list<'l>(
-        device: &'a Device,
-        list: SgList<'l>,
-        survey: &Survey,
-        direction: Direction,
-    ) -> Result<(Self, SgList<'l>)> {
-        // SAFETY: The survey found every entry, and says whether any is empty.
-        unsafe {
-            if survey.filled == list.entries() {
-                Self::whole_list(device, list, direction)
-            } else {
-                Self::list_without_empty(device, list, survey.filled.into(), direction)
-            }
-        }
-    }
+impl Held {
+    pub(super) const NOTHING: Self = Self {
+        mapping: Mapping::NONE,
+        block: None,
+    };
 
-    /// # Safety
-    ///
-    /// `list` must have all its entries, none of them empty, and outlive the mapping.
-    #[inline]
-    unsafe fn whole_list<'l>(
-        device: &'a Device,
-        list: SgList<'l>,
-        direction: Direction,
-    ) -> Result<(Self, SgList<'l>)> {
-        let mut table = bindings::sg_table {
-            sgl: list.head(),
-            nents: 0,
-            orig_nents: list.entries().into(),
-        };
-        // SAFETY: The list has all its entries.
-        to_result(unsafe {
-            bindings::rs_shim_ib_dma_map_sgtable(device.as_raw(), &mut table, direction.as_raw())
-        })?;
-        let mapping = Mapping {
-            kind: MappingKind::List,
-            entries: list.entries(),
-            base: list.head().cast(),
-        };
-        // INVARIANT: Just mapped, and the caller keeps the list.
-        Ok((
-            Self {
-                mapping,
-                device,
-                direction,
-            },
-            list.first(table.nents),
-        ))
-    }
-
-    /// Maps a copy of the `filled` entries that are not empty.
-    ///
-    /// Behind an IOMMU, an empty entry can map to a DMA length of zero, which unmapping takes
-    /// for the end of the list. The device would keep its access to the rest.
-    ///
-    /// # Safety
-    ///
-    /// The list's pages must outlive the mapping. The returned list is only valid as long as
-    /// the mapping is.
-    #[cold]
-    unsafe fn list_without_empty<'l>(
-        device: &'a Device,
-        mut list: SgList<'l>,
-        filled: u32,
-        direction: Direction,
-    ) -> Result<(Self, SgList<'l>)> {
-        let block = Block::new(filled as usize * size_of::<scatterlist>())?;
-        // SAFETY: The block has room for `filled` entries, which the call initialises.
-        let (copy, mut vacant) = unsafe {
-            let copy = SgList::from_raw(block.as_ptr(), filled)?;
-            bindings::sg_init_table(block.as_ptr(), filled);
-            (
-                copy,
-                slice::from_raw_parts_mut(block.as_ptr::<scatterlist>(), filled as usize)
-                    .iter_mut(),
-            )
-        };
-        while let Some(entry) = list.pop()? {
-            if entry.length != 0 {
-                let slot = vacant.next().ok_or(EINVAL)?;
-                slot.page_link |= page_of(entry) as usize;
-                (slot.offset, slot.length) = (entry.offset, entry.length);
-            }
-        }
-        // SAFETY: The copy is whole and has no empty entry, and the mapping is about to own it.
-        let (mut mapped, merged) = unsafe { Self::whole_list(device, copy, direction)? };
-        mapped.mapping.kind = MappingKind::ListCopy;
-        Block::into_raw(Some(block));
-        Ok((mapped, merged))
-    }
-
-    /// Maps physical ranges one by one, replacing each address with its DMA address.
-    ///
-    /// # Safety
-    ///
-    /// `sges` must be at most `MAX_ENTRIES` ranges of RAM that the device may use, and stay in
-    /// place and unchanged for as long as the mapping lives. `dma` must be the device's.
-    #[inline]
-    pub(super) unsafe fn ranges(
-        device: &'a Device,
-        dma: &DmaDevice,
-        sges: *mut [ib_sge],
-        direction: Direction,
-    ) -> Result<Self> {
-        let mapping = Mapping {
-            kind: MappingKind::Ranges,
-            entries: 0,
-            base: sges.cast(),
-        };
-        // INVARIANT: `entries` follows the loop.
-        let mut mapped = Self {
-            mapping,
-            device,
-            direction,
-        };
-        for index in 0..sges.len() {
-            // SAFETY: The index is in bounds, and the caller vouches for the range.
-            unsafe {
-                let sge = sges.cast::<ib_sge>().add(index);
-                (*sge).addr = dma.map((*sge).addr, (*sge).length, direction)?;
-            }
-            mapped.mapping.entries = mapped.mapping.entries.wrapping_add(1);
-        }
-        Ok(mapped)
-    }
-
-    /// Maps physical ranges into one run of I/O virtual addresses, which takes one IOTLB flush
-    /// and one SGE. `None` if there is nothing to gain, or the ranges do not line up.
-    ///
-    /// # Safety
-    ///
-    /// The runs must be `bytes` of RAM that the device may use. `slots` must be valid for
-    /// writes, and its `sge.length` and `state` stay as they are for as long as the mapping
-    /// lives. `dma` must be the device's.
-    #[inline]
-    pub(super) unsafe fn iova<S: Source>(
-        device: &'a Device,
-        dma: &DmaDevice,
-        mut runs: Merged<S>,
-        bytes: u32,
-        slots: *mut IovaSlots,
-        direction: Direction,
-    ) -> Result<Option<Self>> {
-        let Some(first) = runs.peek().filter(|first| first.len.get() < bytes) else {
-            return Ok(None);
-        };
-        if !dma.is_behind_iommu() {
-            return Ok(None);
-        }
-        let reserved = lines_up(runs.clone())?.then(|| dma.reserve_iova(first.address, bytes));
-        let Some(state) = reserved.flatten() else {
-            stats::count!(IovaFallbacks);
-            return Ok(None);
-        };
-        let sge = ib_sge {
-            addr: state.addr,
-            length: 0,
-            lkey: 0,
-        };
-        // SAFETY: The caller vouches for `slots`.
-        unsafe { slots.write(IovaSlots { sge, state }) };
-        let mapping = Mapping {
-            kind: MappingKind::Iova,
-            entries: 1,
-            base: slots.cast(),
-        };
-        // INVARIANT: `sge.length` follows the loop.
-        let mapped = Self {
-            mapping,
-            device,
-            direction,
-        };
-        // SAFETY: `slots` is initialised. The runs line up and fill the reservation.
-        unsafe {
-            while let Some(run) = runs.next_in_loop(u32::MAX)? {
-                let IovaSlots { sge, state } = &mut *slots;
-                dma.link_iova(state, sge.length, run.address, run.len.get(), direction)?;
-                sge.length = sge.length.wrapping_add(run.len.get());
-            }
-            dma.sync_iova(&mut (*slots).state, bytes)?;
-        }
-        stats::count!(IovaMappings);
-        Ok(Some(mapped))
-    }
-
+    /// Keeps the block only if the mapping needs it, or if `in_use`.
     #[inline(always)]
-    pub(super) fn keep(self) -> Mapping {
-        ManuallyDrop::new(self).mapping
+    pub(super) fn new(mapping: Mapping, block: Block, in_use: bool) -> Self {
+        let block = (in_use || !mapping.is_none()).then_some(block);
+        Self { mapping, block }
     }
-}
 
-impl Drop for Mapped<'_> {
-    fn drop(&mut self) {
-        // SAFETY: By the type invariant. No request for the memory was built, so the device
-        // never knew of it.
-        unsafe { self.mapping.undo(self.device, self.direction) }
+    pub(super) fn description(&self, own_sge: *mut ib_sge) -> *mut c_void {
+        self.block.as_ref().map_or(own_sge.cast(), Block::as_ptr)
     }
-}
-
-/// Whether the runs meet at page boundaries only. The IOMMU code warns about any that do not.
-fn lines_up<S: Source>(mut runs: Merged<S>) -> Result<bool> {
-    while let Some(run) = runs.next_in_loop(u32::MAX)? {
-        if runs.peek().is_some_and(|next| run.leaves_gap_before(next)) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }

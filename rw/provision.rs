@@ -2,10 +2,7 @@
 
 //! What a queue pair needs in order to carry contexts: send queue entries and MRs.
 
-use super::{
-    job,
-    plan::{self, Policy},
-};
+use super::plan::{self, Policy};
 use crate::{
     bindings, compat,
     mr_pool::MrPool,
@@ -40,9 +37,18 @@ pub(crate) unsafe fn learn_force_mr() -> Result {
     device.port_data = ports.as_mut_ptr();
     // SAFETY: The function reads only the device's attributes and its port's capabilities.
     let wrs = unsafe { bindings::rdma_rw_max_send_wr(&mut *device, 1, 1, 0) };
-    // SAFETY: The caller vouches for the time.
+    // SAFETY: Nothing reads it while the module loads.
     unsafe { IB_CORE_FORCES_MR.set(wrs > 1) };
     Ok(())
+}
+
+#[inline(always)]
+pub(super) fn policy(port: Port<'_>, force_mr: bool) -> Policy {
+    Policy {
+        iwarp: port.is_iwarp(),
+        max_sgl_rd: port.device().attributes().max_sgl_rd,
+        force_mr,
+    }
 }
 
 #[inline(always)]
@@ -84,7 +90,7 @@ impl<'a> Provision<'a> {
     pub fn new(port: Port<'a>) -> Self {
         Self {
             device: port.device(),
-            policy: job::policy(port, ib_core_forces_mr()),
+            policy: policy(port, ib_core_forces_mr()),
             integrity: false,
         }
     }

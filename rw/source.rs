@@ -1,152 +1,301 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The caller's lists, scatterlists and bvec arrays alike, as sources of ranges.
+//! The caller's lists, scatterlists and bvec arrays alike, checked as they are read.
 
-mod bvecs;
-mod sg_list;
-
-pub use bvecs::Bvecs;
-pub use sg_list::SgList;
-pub(super) use sg_list::{page_of, SgDma, Survey};
-
-use super::{
-    plan::MAX_ENTRIES,
-    segment::{Segment, Source},
-};
+use super::plan::MAX_ENTRIES;
 use crate::{
-    bindings::{self, ib_sge},
+    bindings::{bio_vec, bvec_iter, page, scatterlist},
+    compat::bvec_offset,
     prelude::*,
-    verbs::page::AddressSpace,
+    verbs::{
+        page::{is_device_memory, AddressSpace},
+        sg::{self, Entries},
+    },
 };
 use core::slice;
 use kernel::page::PAGE_SIZE;
 
-/// Keeps the path that calls it out of a loop's straight line.
-#[cold]
-#[inline]
-fn rarely() {}
+/// Physically contiguous bytes.
+///
+/// # Invariants
+///
+/// `len` is not zero, and `page` is valid for as long as the list that it came from.
+#[derive(Clone, Copy)]
+pub(super) struct Segment {
+    pub(super) page: *mut page,
+    pub(super) offset: u32,
+    pub(super) len: u32,
+}
+
+impl Segment {
+    pub(super) fn address_in(self, space: AddressSpace) -> u64 {
+        // SAFETY: The page is valid, by the type invariant.
+        unsafe { space.address_of(self.page) }.wrapping_add(self.offset.into())
+    }
+
+    pub(super) fn is_device_memory(self) -> bool {
+        // SAFETY: The page is valid, by the type invariant.
+        unsafe { is_device_memory(self.page) }
+    }
+
+    /// What is left after `skip` bytes, which must be fewer than `len`. `None` if its offset wraps.
+    #[inline(always)]
+    fn after(self, skip: u32) -> Option<Self> {
+        Some(Self {
+            page: self.page,
+            offset: self.offset.checked_add(skip)?,
+            len: self.len.wrapping_sub(skip),
+        })
+    }
+}
+
+/// A list's segments in order, without its empty entries.
+///
+/// # Safety
+///
+/// `try_for_each` must visit at most `entries` segments.
+pub(super) unsafe trait Source: Clone {
+    const IS_BVECS: bool;
+
+    /// Stops with `None` where `visit` does, or where the list turns out to end too soon.
+    fn try_for_each(self, visit: impl FnMut(Segment) -> Option<()>) -> Option<()>;
+
+    /// Whether it is known to have ended.
+    fn is_empty(&self) -> bool;
+
+    /// How many entries are left to read, empty ones included.
+    fn entries(&self) -> usize;
+}
 
 #[inline(always)]
 fn entry_count(entries: u32) -> Result<usize> {
     match entries {
-        0 => Err(EINVAL),
         1..=MAX_ENTRIES => Ok(entries as usize),
+        0 => Err(EINVAL),
         _ => Err(EMSGSIZE),
     }
 }
 
-/// # Safety
+/// The first entries of a scatterlist, which may be chained.
 ///
-/// `page` must be a valid page.
-#[inline(always)]
-unsafe fn locate(
-    space: AddressSpace,
-    page: *mut bindings::page,
-    offset: u64,
-    len: u32,
-) -> Result<Option<Segment>> {
-    // SAFETY: The caller vouches for the page.
-    let base = unsafe { space.address_of(page) }.ok_or(EREMOTEIO)?;
-    Ok(Segment::new(base.wrapping_add(offset), len))
-}
-
-/// Two neighbouring fields as one word, so that comparing both is one instruction.
-#[inline(always)]
-const fn pair(first: u32, second: u32) -> u64 {
-    first as u64 | ((second as u64) << 32)
-}
-
-/// The address and length of an entry, if it is plain. `is_page` says whether it is one whole
-/// page.
+/// # Invariants
 ///
-/// # Safety
-///
-/// Unless `len` is zero, `page` must be a valid page.
-#[inline(always)]
-unsafe fn locate_plain<const PAGES: bool>(
-    space: AddressSpace,
-    page: *mut bindings::page,
-    (offset, len): (u32, u32),
-    is_page: bool,
-) -> Option<(u64, u32)> {
-    let (offset, len) = match (PAGES, is_page) {
-        (true, true) => (0, PAGE_SIZE as u32),
-        (false, _) if len != 0 => (offset, len),
-        _ => return None,
-    };
-    // SAFETY: The caller vouches for the page.
-    let base = unsafe { space.address_of_ordinary(page) }?;
-    Some((base.wrapping_add(offset.into()), len))
-}
+/// There are at most `MAX_ENTRIES`, and the pages of those that are not empty are valid for `'a`.
+#[derive(Clone, Copy)]
+pub struct SgList<'a>(Entries<'a>);
 
-/// A range that is already mapped, if it is plain.
-#[inline(always)]
-fn mapped_plain<const PAGES: bool>(address: u64, len: u32) -> Option<(u64, u32)> {
-    let is_page = address % PAGE_SIZE as u64 == 0 && len as usize == PAGE_SIZE;
-    (if PAGES { is_page } else { len != 0 }).then_some((address, len))
-}
-
-/// The loop of [`Source::take_plain`]. It asks for each entry's range in turn, never past one
-/// that has none, and returns how many entries and bytes were taken.
-#[inline(always)]
-fn take_plain<const PAGES: bool>(
-    mut max_entries: usize,
-    max_bytes: u32,
-    range_at: impl Fn(usize) -> Option<(u64, u32)>,
-    mut accept: impl FnMut(u64, u32) -> bool,
-) -> (usize, u32) {
-    if PAGES {
-        max_entries = max_entries.min(max_bytes as usize / PAGE_SIZE);
-    }
-    let (mut entries, mut left) = (0, max_bytes);
-    // Once no bytes are wanted, the next entry is not even looked at.
-    while entries < max_entries && (PAGES || left != 0) {
-        match range_at(entries) {
-            Some((address, len)) if (PAGES || len <= left) && accept(address, len) => {
-                left = left.wrapping_sub(len);
-            }
-            _ => break,
+impl SgList<'_> {
+    /// Fails with `EINVAL` for no entries, and with `EMSGSIZE` for more than
+    /// [`MAX_ENTRIES`](crate::rw::MAX_ENTRIES).
+    ///
+    /// # Safety
+    ///
+    /// `head` must be null or start a list that has `entries` entries or an end mark before
+    /// that. The entries and their pages must stay valid and unchanged while the result lives.
+    #[inline(always)]
+    pub unsafe fn from_raw(head: *mut scatterlist, entries: u32) -> Result<Self> {
+        if head.is_null() {
+            return Err(EINVAL);
         }
-        entries += 1;
+        // SAFETY: The list has that many entries, or an end mark.
+        // INVARIANT: The count is checked, and the pages are valid by this function's contract.
+        Ok(Self(unsafe { Entries::new(head, entry_count(entries)?) }))
     }
-    (
-        entries,
-        if PAGES {
-            entries.wrapping_mul(PAGE_SIZE) as u32
-        } else {
-            max_bytes.wrapping_sub(left)
-        },
-    )
+
+    /// The segment that starts `offset` bytes in, if there is one, and the rest.
+    #[inline(always)]
+    pub(super) fn split_first(mut self, mut offset: u32) -> Option<(Segment, Self)> {
+        loop {
+            let entry = self.pop()?;
+            match offset.checked_sub(entry.len) {
+                None => return Some((entry.after(offset)?, self)),
+                Some(rest) => offset = rest,
+            }
+            sg::rarely();
+        }
+    }
+
+    /// The next entry, which is a segment unless it is empty.
+    #[inline(always)]
+    fn pop(&mut self) -> Option<Segment> {
+        // SAFETY: The list's entries are valid, and nothing changes them.
+        let (entry, page) = self
+            .0
+            .pop_with_page()
+            .map(|(entry, page)| (unsafe { entry.as_ref() }, page))?;
+        Some(Segment {
+            page,
+            offset: entry.offset,
+            len: entry.length,
+        })
+    }
 }
 
-/// Ranges that were mapped one by one.
-impl Source for slice::Iter<'_, ib_sge> {
-    #[inline(always)]
-    fn next(&mut self) -> Result<Option<Segment>> {
-        Ok(self.find_map(|sge| Segment::new(sge.addr, sge.length)))
-    }
+// SAFETY: Each segment is an entry that `pop` counts off.
+unsafe impl Source for SgList<'_> {
+    const IS_BVECS: bool = false;
 
     #[inline(always)]
-    fn remaining(&self) -> usize {
-        self.len()
+    fn try_for_each(mut self, mut visit: impl FnMut(Segment) -> Option<()>) -> Option<()> {
+        while !self.is_empty() {
+            match self.pop()? {
+                Segment { len: 0, .. } => sg::rarely(),
+                segment => visit(segment)?,
+            }
+        }
+        Some(())
     }
 
+    fn is_empty(&self) -> bool {
+        self.0.len() == 0
+    }
+
+    fn entries(&self) -> usize {
+        self.0.len()
+    }
+}
+
+/// The part of a bvec array that an iterator covers.
+///
+/// # Invariants
+///
+/// There are at most `MAX_ENTRIES` entries, and the pages of those that are not empty are valid
+/// for `'a`. `offset` is at most the first one's length.
+// In this order, the error of a `Result<Bvecs>` lies over a field of its own size.
+#[derive(Clone)]
+#[repr(C)]
+pub struct Bvecs<'a> {
+    /// Where the bytes start in the first entry.
+    offset: u32,
+    bytes: u32,
+    entries: &'a [bio_vec],
+}
+
+impl<'a> Bvecs<'a> {
+    /// Fails with `EINVAL` if `iter` starts outside the array, and with `EMSGSIZE` for more than
+    /// [`MAX_ENTRIES`](crate::rw::MAX_ENTRIES).
+    ///
+    /// # Safety
+    ///
+    /// `array` must be null or have `entries` entries that, with their pages, stay valid and
+    /// unchanged for `'a`.
     #[inline(always)]
-    fn take_plain<const PAGES: bool>(
-        &mut self,
-        max_entries: usize,
-        max_bytes: u32,
-        accept: impl FnMut(u64, u32) -> bool,
-    ) -> u32 {
-        let array = self.as_slice();
-        let range_at = |index| {
-            array
-                .get(index)
-                .and_then(|sge: &ib_sge| mapped_plain::<PAGES>(sge.addr, sge.length))
+    pub unsafe fn from_raw(array: *const bio_vec, entries: u32, iter: bvec_iter) -> Result<Self> {
+        let entries = entry_count(entries)?;
+        if array.is_null() {
+            return Err(EINVAL);
+        }
+        // SAFETY: The array has that many entries.
+        let array = unsafe { slice::from_raw_parts(array, entries) };
+        let rest = array.get(iter.bi_idx as usize..).ok_or(EINVAL)?;
+        // SAFETY: The pages are valid, by this function's contract.
+        unsafe { Self::from_slice(rest, bvec_offset(&iter), iter.bi_size) }
+    }
+
+    /// `bytes` bytes, from `offset` in the first entry on. Fails as [`Self::from_raw`] does.
+    ///
+    /// # Safety
+    ///
+    /// The entries' pages must stay valid for `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn from_slice(
+        entries: &'a [bio_vec],
+        offset: u32,
+        bytes: u32,
+    ) -> Result<Self> {
+        match entries {
+            _ if entries.len() > MAX_ENTRIES as usize => Err(EMSGSIZE),
+            // INVARIANT: Both limits are checked, and the pages valid by this function's contract.
+            [first, ..] if offset <= first.bv_len => Ok(Self {
+                entries,
+                offset,
+                bytes,
+            }),
+            _ => Err(EINVAL),
+        }
+    }
+
+    pub(super) fn bytes(&self) -> u32 {
+        self.bytes
+    }
+
+    /// The first segment, if there is one, and the rest.
+    #[inline(always)]
+    pub(super) fn split_first(self) -> Option<(Segment, BvecWalk<'a>)> {
+        let mut rest = BvecWalk {
+            entries: self.entries.iter(),
+            bytes: self.bytes,
         };
-        let (entries, bytes) =
-            take_plain::<PAGES>(max_entries.min(array.len()), max_bytes, range_at, accept);
-        *self = array.get(entries..).unwrap_or_default().iter();
-        bytes
+        let mut first = rest.pop(self.offset)?;
+        while first.len == 0 {
+            sg::rarely();
+            first = rest.pop(0).filter(|_| self.bytes != 0)?;
+        }
+        Some((first, rest))
+    }
+}
+
+/// # Invariants
+///
+/// The entries are the end of a [`Bvecs`].
+#[derive(Clone)]
+pub(super) struct BvecWalk<'a> {
+    entries: slice::Iter<'a, bio_vec>,
+    bytes: u32,
+}
+
+impl BvecWalk<'_> {
+    /// What is wanted of the next entry after `skip` bytes, which it must have. That is a segment
+    /// unless it is empty.
+    #[inline(always)]
+    fn pop(&mut self, skip: u32) -> Option<Segment> {
+        let entry = self.entries.next()?;
+        let mut len = entry.bv_len.wrapping_sub(skip);
+        if len > self.bytes {
+            sg::rarely();
+            len = self.bytes;
+        }
+        self.bytes = self.bytes.wrapping_sub(len);
+        Some(Segment {
+            page: entry.bv_page,
+            offset: entry.bv_offset.checked_add(skip)?,
+            len,
+        })
+    }
+}
+
+// SAFETY: Each segment is an entry, and the walk ends with its bytes. The array does not change.
+unsafe impl Source for BvecWalk<'_> {
+    const IS_BVECS: bool = true;
+
+    #[inline(always)]
+    fn try_for_each(mut self, mut visit: impl FnMut(Segment) -> Option<()>) -> Option<()> {
+        while !self.is_empty() {
+            match self.pop(0)? {
+                Segment { len: 0, .. } => sg::rarely(),
+                segment => visit(segment)?,
+            }
+        }
+        Some(())
+    }
+
+    fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
+    #[inline(always)]
+    fn entries(&self) -> usize {
+        if self.entries.len() <= self.bytes as usize / PAGE_SIZE + 1 {
+            return self.entries.len();
+        }
+        // The array may go on far past the iterator.
+        sg::rarely();
+        let mut left = self.bytes;
+        let wanted = |entry: &&bio_vec| {
+            let before = left;
+            left = left.saturating_sub(entry.bv_len);
+            before != 0
+        };
+        self.entries.clone().take_while(wanted).count()
     }
 }

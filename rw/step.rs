@@ -1,53 +1,36 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One MR's requests, and the keys that they carry.
-//!
-//! A consumer may ask for a chain and drop it, or post it many times, and the library cannot
-//! tell. So whatever is recorded about an MR must be true whether or not the chain runs:
-//!
-//! - A key without remote access never leaves the host, so it keeps its value. Invalidating it
-//!   before the next use is then right whether or not it was registered.
-//! - An iWARP READ gives its key to the peer, so it takes a new one. READ_WITH_INV leaves the
-//!   MR free, as it was before, so nothing ever has to name the old key again.
-//! - With `force_mr`, iWARP READs share their MRs with WRITEs, which do name the old key. There
-//!   a READ takes a new key only when the library posts it, and so knows what ran.
+//! One MR's work requests: LOCAL_INV if it needs one, REG_MR, and the READ or WRITE.
 
 use super::{
     plan::WRS_PER_MR,
-    work_request::{self, invalidated_key},
-    Job,
+    request::{invalidated_key, unsignalled, Checked},
 };
 use crate::{
     bindings::{
         self, ib_mr, ib_rdma_wr, ib_reg_wr, ib_send_wr, ib_sge,
         rdma_rw_ctx__bindgen_ty_1_rdma_rw_reg_ctx as RegCtx,
     },
-    mr_pool::MrLease,
+    mr_pool::{
+        keys::{self, Posting},
+        MrLease,
+    },
+    observe::trace::{self, Invalidation},
     prelude::*,
-    trace::{self, Invalidation},
-    verbs::{Direction, Mr},
+    verbs::Mr,
 };
 use core::{
     mem::offset_of,
     ptr::{self, NonNull},
 };
 
-/// What is known of a chain's fate.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Posting {
-    /// The consumer may post it, or not.
-    Unknown,
-    /// It is about to be posted. If that fails, the MRs are disarmed or never used again.
-    Certain,
-}
-
 /// # Invariants
 ///
-/// The step holds the lease on `mr`, and its requests point into the step.
+/// The step holds the lease on `mr`, and its work requests point into the step.
 #[repr(C)]
 pub(super) struct Step {
     sge: ib_sge,
-    transfer: ib_rdma_wr,
+    pub(super) transfer: ib_rdma_wr,
     register: ib_reg_wr,
     /// Its key is the MR's from before `arm`, and its `next` is null if it is not in the chain.
     invalidate: ib_send_wr,
@@ -58,8 +41,7 @@ pub(super) struct Step {
 static_assert!(offset_of!(Step, mr) == offset_of!(RegCtx, mr));
 
 impl Step {
-    /// Builds the requests that move `len` bytes of `mr`, `offset` bytes into the transfer.
-    /// Returns how many of them a post can have.
+    /// Builds the work requests that move `len` bytes of `mr`, `offset` bytes into the transfer.
     ///
     /// # Safety
     ///
@@ -67,78 +49,76 @@ impl Step {
     #[inline(always)]
     pub(super) unsafe fn init(
         slot: *mut Self,
-        job: &Job<'_>,
+        checked: &Checked<'_>,
         mr: MrLease<'_>,
         registration: bindings::ib_wr_opcode,
-        offset: u32,
-        len: u32,
-    ) -> u32 {
-        // SAFETY: The caller vouches for `slot`.
+        (offset, length): (u32, u32),
+    ) {
+        // SAFETY: `slot` is in bounds.
         let (sge, next) = unsafe { (&raw mut (*slot).sge, &raw mut (*slot).transfer.wr) };
-        let mut transfer = work_request::transfer(job.request, offset, sge, 1);
-        let (mut access, mut wrs) = (0, WRS_PER_MR);
-        if job.request.direction == Direction::Read {
+        let (mut transfer, mut access) = (checked.request.wr(offset, sge, 1), 0);
+        if checked.is_read() {
             access = bindings::IB_ACCESS_LOCAL_WRITE;
-            if job.port.is_iwarp() {
+            if checked.port.is_iwarp() {
                 access |= bindings::IB_ACCESS_REMOTE_WRITE;
                 transfer.wr.opcode = bindings::IB_WR_RDMA_READ_WITH_INV;
-                wrs -= u32::from(!mr.needs_invalidation());
             }
         }
-        let addr = mr.address();
-        let mr = mr.into_raw();
-        // SAFETY: The caller vouches for `slot`, and a leased MR is not null.
-        unsafe {
-            slot.write(Self {
-                sge: ib_sge {
-                    addr,
-                    length: len,
-                    lkey: 0,
+        let (addr, mr) = (mr.address(), mr.into_non_null());
+        // INVARIANT: The lease moves here.
+        let step = Self {
+            sge: ib_sge {
+                addr,
+                length,
+                lkey: 0,
+            },
+            transfer,
+            register: ib_reg_wr {
+                wr: ib_send_wr {
+                    next,
+                    ..unsignalled(registration)
                 },
-                transfer,
-                register: ib_reg_wr {
-                    wr: ib_send_wr {
-                        next,
-                        ..work_request::quiet(registration)
-                    },
-                    mr,
-                    key: 0,
-                    access: access as c_int,
-                },
-                invalidate: work_request::quiet(bindings::IB_WR_LOCAL_INV),
-                mr: NonNull::new_unchecked(mr),
-            });
-        }
-        wrs
+                mr: mr.as_ptr(),
+                key: 0,
+                access: access as c_int,
+            },
+            invalidate: unsignalled(bindings::IB_WR_LOCAL_INV),
+            mr,
+        };
+        // SAFETY: `slot` is valid for writes.
+        unsafe { slot.write(step) };
     }
 
-    #[inline(always)]
-    pub(super) fn mr(&self) -> NonNull<ib_mr> {
+    pub(super) fn lease(&self) -> NonNull<ib_mr> {
         self.mr
     }
 
-    #[inline(always)]
-    pub(super) fn transfer(&mut self) -> &mut ib_send_wr {
-        &mut self.transfer.wr
+    pub(super) fn mr(&self) -> &Mr {
+        // SAFETY: The step holds the lease.
+        unsafe { Mr::from_raw(self.mr.as_ptr()) }
     }
 
-    /// Chooses the key, and returns the step's first request.
+    pub(super) fn len(&self) -> u32 {
+        self.sge.length
+    }
+
+    fn invalidates_itself(&self) -> bool {
+        self.transfer.wr.opcode == bindings::IB_WR_RDMA_READ_WITH_INV
+    }
+
+    /// Chooses the key, and returns the step's first work request.
     #[inline(always)]
     pub(super) fn arm(&mut self, posting: Posting, forced: bool) -> *mut ib_send_wr {
-        // SAFETY: The step holds the lease.
-        let mr = unsafe { Mr::from_raw(self.mr.as_ptr()) };
-        let was_valid = mr.needs_invalidation();
-        *invalidated_key(&mut self.invalidate) = mr.lkey();
-        if self.transfer.wr.opcode == bindings::IB_WR_RDMA_READ_WITH_INV {
-            if posting == Posting::Certain || !(was_valid || forced) {
-                mr.advance_key();
-                mr.set_needs_invalidation(false);
-            }
-            *invalidated_key(&mut self.transfer.wr) = mr.lkey();
+        let was_valid = self.mr().needs_invalidation();
+        *invalidated_key(&mut self.invalidate) = self.mr().lkey();
+        if self.invalidates_itself() {
+            keys::for_iwarp_read(self.mr(), posting, forced);
+            *invalidated_key(&mut self.transfer.wr) = self.mr().lkey();
         } else {
-            mr.set_needs_invalidation(true);
+            keys::for_local_use(self.mr());
         }
-        (self.register.key, self.sge.lkey) = (mr.lkey(), mr.lkey());
+        let key = self.mr().lkey();
+        (self.register.key, self.sge.lkey) = (key, key);
 
         let register = &raw mut self.register.wr;
         if was_valid {
@@ -150,41 +130,30 @@ impl Step {
         }
     }
 
-    pub(super) fn len(&self) -> u32 {
-        self.sge.length
-    }
-
-    /// Fires the events of the requests that [`Self::arm`] linked, and returns their number.
+    /// Fires the events of the work requests that [`Self::arm`] linked, and returns their number.
     pub(super) fn trace(&self) -> u32 {
-        // SAFETY: The step holds the lease.
-        let mr = unsafe { Mr::from_raw(self.mr.as_ptr()) };
         let was_valid = !self.invalidate.next.is_null();
         if was_valid {
-            trace::invalidate(mr, Invalidation::Local);
+            trace::invalidate(self.mr(), Invalidation::Local);
         }
-        trace::register(mr, self.register.access as u32);
-        if self.transfer.wr.opcode == bindings::IB_WR_RDMA_READ_WITH_INV {
-            trace::invalidate(mr, Invalidation::WithRead);
+        trace::register(self.mr(), self.register.access as u32);
+        if self.invalidates_itself() {
+            trace::invalidate(self.mr(), Invalidation::WithRead);
         }
         WRS_PER_MR - u32::from(!was_valid)
     }
 
-    pub(super) fn has(&self, wr: *const ib_send_wr) -> bool {
-        [&self.invalidate, &self.register.wr, &self.transfer.wr]
-            .map(ptr::from_ref)
-            .contains(&wr)
+    /// Whether `wr` is the step's LOCAL_INV or REG_MR.
+    pub(super) fn is_ahead_of_transfer(&self, wr: *const ib_send_wr) -> bool {
+        ptr::eq(wr, &self.invalidate) || ptr::eq(wr, &self.register.wr)
     }
 
-    /// Records the MR's state after only the requests before `rejected` ran, or none of them.
-    pub(super) fn disarm(&mut self, rejected: Option<*const ib_send_wr>) {
-        // SAFETY: The step holds the lease.
-        let mr = unsafe { Mr::from_raw(self.mr.as_ptr()) };
-        if rejected == Some(&raw const self.transfer.wr) {
-            mr.set_needs_invalidation(true);
-            return;
-        }
-        let invalidated = rejected == Some(&raw const self.register.wr);
-        mr.set_key_byte(*invalidated_key(&mut self.invalidate) as u8);
-        mr.set_needs_invalidation(!self.invalidate.next.is_null() && !invalidated);
+    /// Records the MR's state after a post that stopped at `rejected`, in this step or before it.
+    pub(super) fn disarm(&mut self, rejected: *const ib_send_wr) {
+        let key = match ptr::eq(rejected, &self.transfer.wr) {
+            true => self.register.key,
+            false => *invalidated_key(&mut self.invalidate),
+        };
+        keys::refused(self.mr(), key);
     }
 }

@@ -2,9 +2,9 @@
 
 //! Devices and their ports.
 
-use super::dma::DmaDevice;
+use super::{dma::DmaDevice, Direction};
 use crate::{bindings, prelude::*};
-use kernel::types::Opaque;
+use kernel::{error::to_result, types::Opaque};
 
 /// A `struct ib_device`.
 ///
@@ -14,7 +14,7 @@ use kernel::types::Opaque;
 #[repr(transparent)]
 pub struct Device(Opaque<bindings::ib_device>);
 
-// SAFETY: The methods read only constant fields.
+// SAFETY: The methods read constant fields, or call the DMA API, which does its own locking.
 unsafe impl Sync for Device {}
 
 impl Device {
@@ -25,7 +25,7 @@ impl Device {
     /// `raw` must be a device that was registered, and is not freed during `'a`.
     #[inline]
     pub unsafe fn from_raw<'a>(raw: *mut bindings::ib_device) -> &'a Self {
-        // SAFETY: `Self` is transparent, and the caller vouches for `raw`.
+        // SAFETY: `Self` is transparent, and `raw` is a device that was registered.
         unsafe { &*raw.cast() }
     }
 
@@ -55,8 +55,11 @@ impl Device {
         // SAFETY: Constant, by the type invariant.
         let count = unsafe { (*raw).phys_port_cnt };
         // A switch has only port 0, and other devices have every port but that.
-        if (self.is_switch() || number.wrapping_sub(1) >= count) && !self.is_switch_port(number) {
-            return Err(EINVAL);
+        if self.is_switch() || number.wrapping_sub(1) >= count {
+            super::sg::rarely();
+            if number != 0 || !self.is_switch() {
+                return Err(EINVAL);
+            }
         }
         // SAFETY: `port_data` has a constant entry at the number of each port.
         let capabilities = unsafe {
@@ -70,16 +73,83 @@ impl Device {
         })
     }
 
-    #[cold]
-    #[inline]
-    fn is_switch_port(&self, number: u32) -> bool {
-        self.is_switch() && number == 0
-    }
-
     #[inline]
     fn is_switch(&self) -> bool {
-        // SAFETY: The bit field is constant, by the type invariant. `is_switch` is its bit 0.
-        unsafe { (*self.as_raw())._bitfield_1.get_bit(0) }
+        const FIRST_BIT: u8 = if cfg!(target_endian = "big") { 0x80 } else { 1 };
+        // SAFETY: The device is valid. `is_switch` is constant, but netlink may change its
+        // neighbour `use_cq_dim`, so the byte is read as by `READ_ONCE()`, with no reference.
+        let bits = unsafe {
+            (&raw const (*self.as_raw())._bitfield_1)
+                .cast::<u8>()
+                .read_volatile()
+        };
+        bits & FIRST_BIT != 0
+    }
+
+    // No attribute reports these habits of drivers.
+
+    #[inline]
+    fn driver(&self) -> bindings::rdma_driver_id {
+        // SAFETY: A registered device's operations are constant.
+        unsafe { (*self.as_raw()).ops.driver_id }
+    }
+
+    /// Whether an MR's depth is a number of entries of any length, rather than of pages.
+    #[inline]
+    pub(crate) fn counts_mr_entries(&self) -> bool {
+        self.driver() == bindings::RDMA_DRIVER_SIW
+    }
+
+    /// Whether posting a REG_MR can spoil the MR's page list. cxgb4 byte-swaps it in place.
+    /// Such a driver's `map_mr_sg` does not sleep.
+    #[inline]
+    pub(crate) fn consumes_page_lists(&self) -> bool {
+        self.driver() == bindings::RDMA_DRIVER_CXGB4
+    }
+
+    /// Whether a refused post may name the chain's head, although the device took a part of it.
+    #[inline]
+    pub(crate) fn misreports_bad_wr(&self) -> bool {
+        self.driver() == bindings::RDMA_DRIVER_ERDMA
+    }
+
+    /// Maps a scatterlist, for a software device too. Returns how many mapped entries it has.
+    ///
+    /// # Safety
+    ///
+    /// `head` must start `entries` entries that nothing else uses, of which none is empty. The
+    /// device may use their memory in `direction` until they are unmapped.
+    pub(crate) unsafe fn map_sg(
+        &self,
+        head: *mut bindings::scatterlist,
+        entries: u32,
+        direction: Direction,
+    ) -> Result<u32> {
+        let mut table = bindings::sg_table {
+            sgl: head,
+            nents: 0,
+            orig_nents: entries,
+        };
+        // SAFETY: The table describes the list of this function's contract.
+        to_result(unsafe {
+            bindings::rs_shim_ib_dma_map_sgtable(self.as_raw(), &mut table, direction.as_raw())
+        })?;
+        Ok(table.nents)
+    }
+
+    /// # Safety
+    ///
+    /// The arguments must be those of a live [`Self::map_sg`], with the count that it was given.
+    pub(crate) unsafe fn unmap_sg(
+        &self,
+        head: *mut bindings::scatterlist,
+        entries: u32,
+        direction: Direction,
+    ) {
+        if let Some(dma) = self.dma() {
+            // SAFETY: `map_sg` mapped the list for this DMA device.
+            unsafe { dma.unmap_sg(head, entries, direction) }
+        }
     }
 }
 

@@ -4,10 +4,11 @@
 
 use super::Qp;
 use crate::{bindings, prelude::*};
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 use kernel::{
     error::{from_err_ptr, to_result},
     page::PAGE_SIZE,
+    sizes::SZ_4K,
     types::Opaque,
 };
 
@@ -68,7 +69,7 @@ impl Mr {
     /// The caller must own `raw`, which is on no list, and not use it again.
     pub(crate) unsafe fn free(raw: NonNull<bindings::ib_mr>) {
         // SAFETY: The caller gives the MR up.
-        let status = unsafe { bindings::ib_dereg_mr_user(raw.as_ptr(), core::ptr::null_mut()) };
+        let status = unsafe { bindings::ib_dereg_mr_user(raw.as_ptr(), ptr::null_mut()) };
         if status != 0 {
             pr_warn!("leaking an MR that the device would not free: error {status}\n");
         }
@@ -81,7 +82,7 @@ impl Mr {
     /// `raw` must be a fast-registration MR that no other thread uses or frees during `'a`.
     #[inline]
     pub unsafe fn from_raw<'a>(raw: *mut bindings::ib_mr) -> &'a Self {
-        // SAFETY: `Self` is transparent, and the caller vouches for `raw`.
+        // SAFETY: `Self` is transparent, and `raw` is an MR that only this thread uses.
         unsafe { &*raw.cast() }
     }
 
@@ -97,6 +98,12 @@ impl Mr {
         unsafe { (*self.as_raw()).lkey }
     }
 
+    #[inline]
+    pub(crate) fn rkey(&self) -> u32 {
+        // SAFETY: This thread is the MR's only user.
+        unsafe { (*self.as_raw()).rkey }
+    }
+
     /// Sets the byte of both keys that is the consumer's to choose.
     #[inline]
     pub(crate) fn set_key_byte(&self, byte: u8) {
@@ -106,11 +113,6 @@ impl Mr {
             (*raw).lkey = (*raw).lkey & !0xff | u32::from(byte);
             (*raw).rkey = (*raw).rkey & !0xff | u32::from(byte);
         }
-    }
-
-    #[inline]
-    pub(crate) fn advance_key(&self) {
-        self.set_key_byte((self.lkey() as u8).wrapping_add(1));
     }
 
     /// Whether the device may hold the MR as valid, so that registering it would fail.
@@ -140,97 +142,67 @@ impl Mr {
         unsafe { (*self.as_raw()).length }
     }
 
-    /// Loads the first `entries` staged ranges as the MR's page list, and returns how many of
-    /// them fitted whole. Does not sleep.
+    /// Makes `entries` entries the MR's page list, and returns how many of them fitted whole.
+    /// May sleep, as hns does.
     ///
     /// # Safety
     ///
-    /// The ranges must be DMA-mapped, and no key of the MR may be in use: some drivers change
-    /// what a valid key reaches at once.
-    #[inline]
-    pub(crate) unsafe fn map(&self, staged: &mut MrScratch, entries: usize) -> Result<usize> {
-        // SAFETY: The list has `DEPTH` entries, and the caller vouches for the rest. The offset
-        // stays zero, since siw would move the MR's address by it, but not its data.
-        let mapped = unsafe {
-            bindings::ib_map_mr_sg(
+    /// `first` must start that many DMA-mapped entries, and no key of the MR may be in use: some
+    /// drivers change what a valid key reaches at once.
+    #[inline(always)]
+    pub(crate) unsafe fn map(
+        &self,
+        first: *mut bindings::scatterlist,
+        entries: c_int,
+    ) -> Result<c_int> {
+        // No offset is ever passed: siw would move the MR's address by it but not its data, and
+        // hns refuses most.
+        let (offset, page_size) = (ptr::null_mut(), PAGE_SIZE as c_uint);
+        // SAFETY: The entries are mapped and the MR is idle, by this function's contract.
+        match unsafe { bindings::ib_map_mr_sg(self.as_raw(), first, entries, offset, page_size) } {
+            error @ ..0 => Err(Error::from_errno(error)),
+            fitted => Ok(fitted),
+        }
+    }
+
+    /// Like [`Self::map`], for an integrity MR, which must take all of both lists. Returns how
+    /// many bytes of its length are protection information.
+    ///
+    /// # Safety
+    ///
+    /// The entries must be DMA-mapped, and no key of the MR may be in use.
+    pub(crate) unsafe fn map_integrity(
+        &self,
+        data: &[bindings::scatterlist],
+        protection: &[bindings::scatterlist],
+        attributes: &bindings::ib_sig_attrs,
+    ) -> Result<u32> {
+        // SAFETY: This thread is the MR's only user.
+        let own = NonNull::new(unsafe { (*self.as_raw()).sig_attrs }).ok_or(EINVAL)?;
+        // SAFETY: These attributes are the MR's own copy.
+        unsafe { own.copy_from(attributes.into(), 1) };
+        let head = |list: &[bindings::scatterlist]| {
+            list.first().map_or(ptr::null(), ptr::from_ref).cast_mut()
+        };
+        // SAFETY: The lists have these many mapped entries, which drivers only read.
+        let status = unsafe {
+            bindings::ib_map_mr_sg_pi(
                 self.as_raw(),
-                staged.0.as_ptr().cast(),
-                entries.min(MrScratch::DEPTH) as c_int,
-                core::ptr::null_mut(),
-                PAGE_SIZE as c_uint,
+                head(data),
+                data.len().try_into()?,
+                ptr::null_mut(),
+                head(protection),
+                protection.len().try_into()?,
+                ptr::null_mut(),
+                SZ_4K as c_uint,
             )
         };
-        usize::try_from(mapped).map_err(|_| Error::from_errno(mapped))
-    }
-}
-
-/// This CPU's list for handing ranges to [`Mr::map`], which spares each transfer a list of its
-/// own. The holder must not sleep, nor take it a second time.
-///
-/// # Invariants
-///
-/// The CPU's scratch lock is held, and the pointer is to its list.
-pub(crate) struct MrScratch(NonNull<[bindings::scatterlist; Self::DEPTH]>);
-
-impl MrScratch {
-    pub(crate) const DEPTH: usize = bindings::RS_MAX_MR_DEPTH as usize;
-
-    /// For process context only.
-    #[inline]
-    pub(crate) fn lock() -> Self {
-        // SAFETY: The module holds a `ScratchAllocation` for as long as it can be called.
-        // INVARIANT: The shim takes the lock and returns the list, which is never null.
-        Self(unsafe { NonNull::new_unchecked(bindings::rs_shim_scratch_lock()) }.cast())
-    }
-
-    /// The first `depth` entries, or all of them.
-    #[inline(always)]
-    pub(crate) fn entries(&mut self, depth: usize) -> &mut [StagedRange] {
-        // SAFETY: The lock makes the list ours, and `StagedRange` is transparent.
-        unsafe { core::slice::from_raw_parts_mut(self.0.as_ptr().cast(), depth.min(Self::DEPTH)) }
-    }
-}
-
-/// A scatterlist entry of which only the DMA address and length are ever set.
-#[repr(transparent)]
-pub(crate) struct StagedRange(bindings::scatterlist);
-
-impl StagedRange {
-    #[inline(always)]
-    pub(crate) fn set(&mut self, address: u64, length: u32) {
-        self.0.dma_address = address;
-        #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]
-        let field = &mut self.0.dma_length;
-        #[cfg(not(CONFIG_NEED_SG_DMA_LENGTH))]
-        let field = &mut self.0.length;
-        *field = length;
-    }
-}
-
-impl Drop for MrScratch {
-    #[inline]
-    fn drop(&mut self) {
-        // SAFETY: The lock is held, and by this thread, since the type is not `Send`.
-        unsafe { bindings::rs_shim_scratch_unlock() };
-    }
-}
-
-/// The memory behind every CPU's [`MrScratch`].
-pub(crate) struct ScratchAllocation(());
-
-impl ScratchAllocation {
-    /// # Safety
-    ///
-    /// Call once, when the module loads, and drop the result only when it unloads.
-    pub(crate) unsafe fn new() -> Result<Self> {
-        // SAFETY: Nothing uses the lists yet.
-        to_result(unsafe { bindings::rs_shim_scratch_alloc() }).map(|()| Self(()))
-    }
-}
-
-impl Drop for ScratchAllocation {
-    fn drop(&mut self) {
-        // SAFETY: The module is going, so nothing uses the lists any more.
-        unsafe { bindings::rs_shim_scratch_free() };
+        to_result(status)?;
+        // SAFETY: The driver is done with the MR's attributes.
+        let metadata = unsafe { own.as_ref() }.meta_length;
+        u32::try_from(metadata)
+            .ok()
+            .filter(|_| status == 0)
+            .ok_or(EINVAL)
     }
 }

@@ -1,16 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! From a `struct page` to its address, without a call into C for each page.
+//! What a `struct page` tells, without a call into C for each page.
 
-use super::AtLoad;
+use super::{dma::DmaDevice, AtLoad};
 use crate::bindings::{self, page};
 use kernel::page::PAGE_SIZE;
 
-/// Whether both kinds of address are a linear function of the page's pointer.
-const LINEAR: bool = cfg!(all(
-    any(CONFIG_SPARSEMEM_VMEMMAP, CONFIG_FLATMEM),
-    not(any(CONFIG_KASAN_SW_TAGS, CONFIG_KASAN_HW_TAGS))
-)) && PAGE_SIZE % size_of::<page>() == 0;
+/// Whether adjacent pages have adjacent `struct page`s, as one scatterlist entry needs.
+pub(crate) const HAS_ONE_MEMMAP: bool = cfg!(any(CONFIG_SPARSEMEM_VMEMMAP, CONFIG_FLATMEM));
+
+/// Whether a page's addresses are a linear function of its pointer.
+const LINEAR: bool = HAS_ONE_MEMMAP
+    && !cfg!(any(CONFIG_KASAN_SW_TAGS, CONFIG_KASAN_HW_TAGS))
+    && PAGE_SIZE % size_of::<page>() == 0;
 const SLOPE: u64 = (PAGE_SIZE / size_of::<page>()) as u64;
 
 static VIRTUAL_BIAS: AtLoad<u64> = AtLoad::new(0);
@@ -22,7 +24,7 @@ static PHYSICAL_BIAS: AtLoad<u64> = AtLoad::new(0);
 ///
 /// The module must still be loading.
 pub(crate) unsafe fn calibrate() {
-    // SAFETY: The zero page always exists, and the caller vouches for the time.
+    // SAFETY: The zero page always exists, and nothing reads a bias while the module loads.
     unsafe {
         let known = bindings::rs_shim_zero_page();
         VIRTUAL_BIAS.set(bindings::rs_shim_page_to_virt(known).wrapping_sub(scaled(known)));
@@ -41,53 +43,18 @@ pub(crate) struct AddressSpace(u64);
 
 impl AddressSpace {
     #[inline(always)]
-    pub(crate) fn kernel_virtual() -> Self {
-        Self(VIRTUAL_BIAS.get())
+    pub(crate) fn of(dma: Option<&DmaDevice>) -> Self {
+        match dma {
+            None => Self(VIRTUAL_BIAS.get()),
+            Some(_) => Self(PHYSICAL_BIAS.get()),
+        }
     }
 
-    #[inline(always)]
-    pub(crate) fn physical() -> Self {
-        Self(PHYSICAL_BIAS.get())
-    }
-
-    /// `None` for a page of PCI peer-to-peer memory, which neither kind of address may name.
-    ///
     /// # Safety
     ///
-    /// `page` must be a valid page that is not freed meanwhile.
+    /// `page` must be a valid page.
     #[inline]
-    pub(crate) unsafe fn address_of(self, page: *mut page) -> Option<u64> {
-        #[cfg(CONFIG_PCI_P2PDMA)]
-        // SAFETY: The page is valid.
-        if unsafe { may_be_device_memory(page) && is_peer_to_peer(page) } {
-            return None;
-        }
-        // SAFETY: The page is valid.
-        Some(unsafe { self.translate(page) })
-    }
-
-    /// Like [`Self::address_of`], but `None` for any page that would take a closer look.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::address_of`].
-    #[inline(always)]
-    pub(crate) unsafe fn address_of_ordinary(self, page: *mut page) -> Option<u64> {
-        // SAFETY: The page is valid.
-        unsafe {
-            #[cfg(CONFIG_PCI_P2PDMA)]
-            if may_be_device_memory(page) {
-                return None;
-            }
-            Some(self.translate(page))
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::address_of`].
-    #[inline(always)]
-    unsafe fn translate(self, page: *mut page) -> u64 {
+    pub(crate) unsafe fn address_of(self, page: *mut page) -> u64 {
         if LINEAR {
             return scaled(page).wrapping_add(self.0);
         }
@@ -102,26 +69,36 @@ impl AddressSpace {
     }
 }
 
+/// `is_pci_p2pdma_page()`.
+///
+/// # Safety
+///
+/// `page` must be a valid page.
+pub(crate) unsafe fn is_peer_to_peer(page: *mut page) -> bool {
+    // SAFETY: The page is valid.
+    unsafe { bindings::rs_shim_is_pci_p2pdma_page(page) }
+}
+
+/// Whether the page is in `ZONE_DEVICE`, as peer-to-peer memory is. Without P2PDMA, false.
+///
 /// # Safety
 ///
 /// `page` must be a valid page.
 #[cfg(CONFIG_PCI_P2PDMA)]
 #[inline(always)]
-unsafe fn may_be_device_memory(page: *mut page) -> bool {
+pub(crate) unsafe fn is_device_memory(page: *mut page) -> bool {
     // The zone is in the upper half, whose mask fits an instruction and so takes no register.
     const ZONE: u32 = (bindings::RS_ZONE_DEVICE << (bindings::RS_ZONES_PGSHIFT - 32)) as u32;
     const UPPER: usize = cfg!(target_endian = "little") as usize;
-    // SAFETY: A page's first word is its 64 bits of flags, whose zone bits are constant.
+    // SAFETY: A page's first word is its 64 bits of flags, read here as by `READ_ONCE()`.
     unsafe { page.cast::<u32>().add(UPPER).read_volatile() & ZONE == ZONE }
 }
 
 /// # Safety
 ///
-/// `page` must be a valid page.
-#[cfg(CONFIG_PCI_P2PDMA)]
-#[cold]
-#[inline(never)]
-unsafe fn is_peer_to_peer(page: *mut page) -> bool {
-    // SAFETY: The page is valid.
-    unsafe { bindings::rs_shim_is_pci_p2pdma_page(page) }
+/// None is needed without P2PDMA.
+#[cfg(not(CONFIG_PCI_P2PDMA))]
+#[inline(always)]
+pub(crate) unsafe fn is_device_memory(_page: *mut page) -> bool {
+    false
 }

@@ -33,7 +33,7 @@ impl Qp {
     /// `raw` must come from `ib_create_qp()`, with a PD, and not be destroyed during `'a`.
     #[inline]
     pub unsafe fn from_raw<'a>(raw: *mut bindings::ib_qp) -> &'a Self {
-        // SAFETY: `Self` is transparent, and the caller vouches for `raw`.
+        // SAFETY: `Self` is transparent, and `raw` is a live QP with a PD.
         unsafe { &*raw.cast() }
     }
 
@@ -92,7 +92,7 @@ impl Qp {
         first: *const bindings::ib_send_wr,
     ) -> Result<(), Refusal> {
         let mut first_rejected = ptr::null();
-        // SAFETY: A registered device's operations are constant; the caller vouches for the chain.
+        // SAFETY: A registered device's operations are constant, and the chain is valid.
         let status = unsafe {
             match (*self.device().as_raw()).ops.post_send {
                 Some(post_send) => post_send(self.as_raw(), first, &mut first_rejected),

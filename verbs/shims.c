@@ -1,9 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
+#include <linux/dma-map-ops.h>
 #include <linux/dma-mapping.h>
 #include <linux/iommu-dma.h>
+#include <linux/iommu.h>
 #include <linux/local_lock.h>
 #include <linux/memremap.h>
+#include <linux/slab.h>
 
 #include "shims.h"
 
@@ -32,17 +35,6 @@ void rs_shim_list_add_tail(struct list_head *entry, struct list_head *head)
 	list_add_tail(entry, head);
 }
 
-notrace void *rs_shim_kmalloc(size_t size)
-{
-	return kmalloc(size, GFP_KERNEL | __GFP_NOWARN);
-}
-
-/* With a constant size, the compiler picks the cache. */
-notrace void *rs_shim_kmalloc_small(void)
-{
-	return kmalloc(RS_SMALL_ALLOCATION, GFP_KERNEL);
-}
-
 struct page *rs_shim_zero_page(void)
 {
 	return ZERO_PAGE(0);
@@ -69,85 +61,119 @@ int rs_shim_ib_dma_map_sgtable(struct ib_device *dev, struct sg_table *table,
 	return ib_dma_map_sgtable_attrs(dev, table, dir, 0);
 }
 
-void rs_shim_ib_dma_unmap_sg(struct ib_device *dev, struct scatterlist *sg, int nents,
-			     enum dma_data_direction dir)
+notrace enum rs_dma_route rs_shim_dma_route(struct device *dev)
 {
-	ib_dma_unmap_sg(dev, sg, nents, dir);
+	struct iommu_domain *domain;
+
+	if (!use_dma_iommu(dev))
+		return dev_dma_skip_sync(dev) && !get_dma_ops(dev) ? RS_DMA_DIRECT : RS_DMA_OTHER;
+	domain = iommu_get_domain_for_dev(dev);
+	return dev_dma_skip_sync(dev) && domain && domain->type == IOMMU_DOMAIN_DMA ?
+		RS_DMA_STRICT_IOMMU : RS_DMA_IOMMU;
 }
 
-int rs_shim_dma_map_phys(struct device *dev, u64 *addr, size_t size, enum dma_data_direction dir)
+notrace bool rs_shim_dma_skips_sync(struct device *dev)
 {
-	*addr = dma_map_phys(dev, *addr, size, dir, 0);
-	return dma_mapping_error(dev, *addr);
+	return dev_dma_skip_sync(dev);
 }
 
-bool rs_shim_dma_iova_try_alloc(struct device *dev, struct dma_iova_state *state, u64 phys,
-				size_t size)
+bool rs_shim_dma_need_sync(struct device *dev, u64 addr)
 {
-	return dma_iova_try_alloc(dev, state, phys, size);
+	return dma_need_sync(dev, addr);
 }
 
-int rs_shim_dma_iova_link(struct device *dev, struct dma_iova_state *state, u64 phys,
-			  size_t offset, size_t size, enum dma_data_direction dir)
+void rs_shim_dma_sync_single_for_device(struct device *dev, u64 addr, u32 size)
 {
-	return dma_iova_link(dev, state, phys, offset, size, dir, 0);
+	dma_sync_single_for_device(dev, addr, size, DMA_TO_DEVICE);
 }
 
-int rs_shim_dma_iova_sync(struct device *dev, struct dma_iova_state *state, size_t size)
+void rs_shim_dma_sync_sg_for_device(struct device *dev, struct scatterlist *sg, u32 nents)
 {
-	return dma_iova_sync(dev, state, 0, size);
+	dma_sync_sg_for_device(dev, sg, nents, DMA_TO_DEVICE);
 }
 
-void rs_shim_dma_iova_destroy(struct device *dev, struct dma_iova_state *state, size_t linked,
-			      enum dma_data_direction dir)
-{
-	dma_iova_destroy(dev, state, linked, dir, 0);
-}
-
-unsigned int rs_shim_dma_get_max_seg_size(struct device *dev)
+notrace unsigned int rs_shim_dma_get_max_seg_size(struct device *dev)
 {
 	return dma_get_max_seg_size(dev);
 }
 
-bool rs_shim_use_dma_iommu(struct device *dev)
+void *rs_shim_kvmalloc(size_t size)
 {
-	return use_dma_iommu(dev);
+	return kvmalloc(size, GFP_KERNEL | __GFP_NOWARN);
 }
 
-struct scratch {
-	local_lock_t lock;	/* keeps other tasks away from the list */
-	struct scatterlist list[RS_MAX_MR_DEPTH];
+/* kvfree() may sleep for vmalloc() memory. */
+void rs_shim_kvfree_atomic(void *memory)
+{
+	struct { struct rcu_head rcu; } *block = memory;
+
+	if (is_vmalloc_addr(block))
+		kvfree_rcu(block, rcu);
+	else
+		kfree(block);
+}
+
+/* Per-CPU stacks for block.rs, since Rust has no per-CPU variables yet. */
+
+struct stack {
+	void **top;
+	size_t depth;
 };
 
-/* Allocated at load, since it would fill the room that modules share for static ones. */
-static struct scratch __percpu *scratch;
+struct stacks {
+	local_lock_t lock;	/* keeps tasks and interrupts away from this CPU's stacks */
+	struct stack stack[RS_STACKS];
+};
 
-int rs_shim_scratch_alloc(void)
+static DEFINE_PER_CPU(struct stacks, stacks) = { .lock = INIT_LOCAL_LOCK(lock) };
+
+static __always_inline void *pop(struct stack *s)
 {
+	void **top = s->top;
+
+	if (top) {
+		s->top = *top;
+		s->depth--;
+	}
+	return top;
+}
+
+notrace void *rs_shim_stack_pop(size_t stack)
+{
+	guard(local_lock_irqsave)(&stacks.lock);
+	return pop(this_cpu_ptr(stacks.stack + stack));
+}
+
+notrace bool rs_shim_stack_push(size_t stack, void *memory, size_t max_depth)
+{
+	struct stack *s;
+
+	guard(local_lock_irqsave)(&stacks.lock);
+	s = this_cpu_ptr(stacks.stack + stack);
+	if (s->depth >= max_depth)
+		return false;
+	*(void **)memory = s->top;
+	s->top = memory;
+	s->depth++;
+	return true;
+}
+
+void *rs_shim_stack_pop_any(size_t stack)
+{
+	void *top = NULL;
 	int cpu;
 
-	scratch = alloc_percpu(struct scratch);
-	if (!scratch)
-		return -ENOMEM;
-	for_each_possible_cpu(cpu) {
-		local_lock_init(&per_cpu_ptr(scratch, cpu)->lock);
-		sg_init_table(per_cpu_ptr(scratch, cpu)->list, RS_MAX_MR_DEPTH);
-	}
-	return 0;
+	for_each_possible_cpu(cpu)
+		top = top ?: pop(per_cpu_ptr(stacks.stack + stack, cpu));
+	return top;
 }
 
-void rs_shim_scratch_free(void)
+size_t rs_shim_stack_depth_sum(size_t stack)
 {
-	free_percpu(scratch);
-}
+	size_t sum = 0;
+	int cpu;
 
-notrace struct scatterlist *rs_shim_scratch_lock(void)
-{
-	local_lock(&scratch->lock);
-	return this_cpu_ptr(scratch)->list;
-}
-
-notrace void rs_shim_scratch_unlock(void)
-{
-	local_unlock(&scratch->lock);
+	for_each_possible_cpu(cpu)
+		sum += data_race(per_cpu_ptr(stacks.stack + stack, cpu)->depth);
+	return sum;
 }

@@ -81,14 +81,12 @@ mod tests {
         })
     }
 
-    /// The first refusal looks like an MR that counts pages, so the library tries once more.
     #[test]
     fn each_mr_mapping_of_init() -> Result {
         let providers = DMAS.map(|dma| Provider::Strict(SHALLOW, dma));
         on_each(providers, Options::default(), |bed| {
             let failures = sweep_init(bed, Injection::Device(bed.device()?, Fault::MrMapping))?;
-            ensure!(bed.device()?.counts().faults >= 12);
-            ensure!(failures > 0 || !matches!(bed.provider, Provider::Strict(_, Dma::Iommu)));
+            ensure!(failures >= 12);
             Ok(())
         })
     }

@@ -20,6 +20,14 @@ pub(crate) fn pages<const N: usize>() -> [Piece; N] {
     core::array::from_fn(|page| rdma_fixture::piece(page, 0, PAGE))
 }
 
+pub(crate) fn whole_pages(count: usize) -> Result<KVec<Piece>> {
+    let mut pieces = KVec::new();
+    for page in 0..count {
+        pieces.push(rdma_fixture::piece(page, 0, PAGE), GFP_KERNEL)?;
+    }
+    Ok(pieces)
+}
+
 /// rxe, siw, and one profile of each protocol with each kind of DMA.
 pub(crate) fn representative() -> impl Iterator<Item = Provider> {
     let chosen = [Profile::MLX5.name, Profile::CXGB4.name];

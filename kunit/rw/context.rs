@@ -2,7 +2,7 @@
 
 //! A consumer's side of one context: its storage, its lists and the calls on it.
 
-use core::{iter, ptr};
+use core::{iter, ptr, slice};
 use kernel::{dma::DataDirection, error::to_result, prelude::*, types::Opaque};
 use rdma_fixture::{Api, ScatterList, Side, PORT};
 use rdma_rw_rs::bindings::{self, bio_vec, ib_cqe, ib_send_wr};
@@ -171,10 +171,12 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn post(&self, cqe: *mut ib_cqe) -> Result {
-        // SAFETY: As for `wrs`.
-        to_result(unsafe {
-            (self.api.ctx_post)(self.raw(), self.side.qp(), PORT, cqe, ptr::null_mut())
-        })
+        self.post_linked(cqe, ptr::null_mut())
+    }
+
+    pub(crate) fn post_linked(&self, cqe: *mut ib_cqe, next: *mut ib_send_wr) -> Result {
+        // SAFETY: As for `wrs`, and a test links only requests that may be posted.
+        to_result(unsafe { (self.api.ctx_post)(self.raw(), self.side.qp(), PORT, cqe, next) })
     }
 
     /// Calls a destructor with the given arguments, whatever the init call had.
@@ -226,6 +228,7 @@ pub(crate) struct Seen {
     pub(crate) signalled: bool,
     pub(crate) cqe: usize,
     pub(crate) sges: c_int,
+    pub(crate) bytes: u64,
     pub(crate) remote_addr: u64,
     /// The key that it registers or, for a READ or WRITE, that of its first SGE.
     pub(crate) key: u32,
@@ -255,7 +258,9 @@ impl Chain {
                     (seen.key, seen.access) = (register.key, register.access as u32);
                 } else if seen.sges > 0 {
                     seen.remote_addr = (*wr.cast::<bindings::ib_rdma_wr>()).remote_addr;
-                    seen.key = (*(*wr).sg_list).lkey;
+                    let sges = slice::from_raw_parts((*wr).sg_list, seen.sges as usize);
+                    seen.key = sges[0].lkey;
+                    seen.bytes = sges.iter().map(|sge| u64::from(sge.length)).sum();
                 }
             }
             seen

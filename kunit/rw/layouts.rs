@@ -8,14 +8,6 @@ use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq, piece, Memory, Options, Piece, Provider};
 use rdma_strict::{Dma, Profile};
 
-fn whole_pages(count: usize) -> Result<KVec<Piece>> {
-    let mut pieces = KVec::new();
-    for page in 0..count {
-        pieces.push(piece(page, 0, PAGE), GFP_KERNEL)?;
-    }
-    Ok(pieces)
-}
-
 fn strategies(bed: &Bed) -> Result {
     let memory = Memory::scattered(7)?;
     let merges = matches!(bed.provider, Provider::Strict(_, Dma::Iommu));

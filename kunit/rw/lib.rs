@@ -5,12 +5,14 @@
 
 use kernel::prelude::*;
 
+mod adapters;
 mod bed;
 mod chains;
 mod context;
 #[path = "../faults/exports.rs"]
 mod faults;
 mod layouts;
+mod loader;
 mod mapping;
 mod pool;
 mod property;

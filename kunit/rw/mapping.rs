@@ -13,8 +13,8 @@ mod tests {
 
     #[test]
     fn a_merged_list_is_unmapped_from_its_head() -> Result {
-        let memory = Memory::scattered(4)?;
-        let bvecs = memory.bvecs(&pages::<4>())?;
+        let memory = Memory::scattered(6)?;
+        let bvecs = memory.bvecs(&pages::<6>())?;
         let profile = Profile {
             max_segment_size: 2 * PAGE as u32,
             ..Profile::CXGB4
@@ -24,7 +24,8 @@ mod tests {
             ..Call::whole(&bvecs, Form::Sg, READ)
         };
         on_strict(profile, Dma::Iommu, with_mrs(0), |bed| {
-            // DMA debugging checks the count of the unmap, and the device what it covered.
+            // The four pages after the offset merge into two entries. DMA debugging checks the
+            // count of the unmap, and the device what it covered.
             bed.refuses(&bvecs, call, E2BIG)?;
             ensure_eq!(bed.device()?.counts().maps, 4);
             Ok(())
@@ -74,27 +75,21 @@ mod tests {
             |bed| {
                 let memory = bed.device()?.peer_memory().ok_or(ENODEV)?;
                 let remote = bed.pair.remote(PAGE)?;
-                remote.fill(3);
                 let bvecs = [memory.bvec(4100, 64)?];
-                let call = Call {
-                    remote_addr: remote.address(),
-                    rkey: remote.rkey(),
-                    ..Call::whole(&bvecs, Form::Sg, READ)
-                };
-                let (context, _) = bed.live(&bvecs, call)?;
-                bed.complete(context.post(bed.done.cqe()))?;
-                let mut bytes = [0; 64];
-                memory.read(4100, &mut bytes)?;
-                ensure!(bytes[..] == remote.to_vec()?[..64]);
-                // The bvec functions of the DMA API would take it for RAM.
-                bed.refuses(
-                    &bvecs,
-                    Call {
-                        form: Form::Bvec,
-                        ..call
-                    },
-                    EREMOTEIO,
-                )
+                for (seed, form) in [(3, Form::Sg), (4, Form::Bvec)] {
+                    remote.fill(seed);
+                    let call = Call {
+                        remote_addr: remote.address(),
+                        rkey: remote.rkey(),
+                        ..Call::whole(&bvecs, form, READ)
+                    };
+                    let (context, _) = bed.live(&bvecs, call)?;
+                    bed.complete(context.post(bed.done.cqe()))?;
+                    let mut bytes = [0; 64];
+                    memory.read(4100, &mut bytes)?;
+                    ensure!(bytes[..] == remote.to_vec()?[..64]);
+                }
+                Ok(())
             },
         )
     }

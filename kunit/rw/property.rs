@@ -222,8 +222,11 @@ fn profiles(dma: Dma) -> impl Iterator<Item = Provider> {
         mr_depth: 3,
         ..profile
     });
-    Iterator::chain(Profile::ALL.into_iter(), shallow)
-        .map(move |profile| Provider::Strict(profile, dma))
+    Iterator::chain(
+        Iterator::chain(Profile::ALL.into_iter(), shallow),
+        Profile::QUIRKY,
+    )
+    .map(move |profile| Provider::Strict(profile, dma))
 }
 
 #[kunit_tests(rdma_rw_property)]

@@ -9,7 +9,7 @@ use rdma_fixture::{
     ensure, ensure_eq, piece, zeroed, Api, Mapped, Memory, Options, Provider, ScatterList, PORT,
 };
 use rdma_rw_rs::bindings::{self, ib_sig_attrs, ib_sig_domain, rdma_rw_ctx};
-use rdma_strict::{Dma, Profile};
+use rdma_strict::{Dma, Profile, Rule};
 
 const BLOCK: usize = 512;
 const TUPLE: usize = 8;
@@ -118,19 +118,27 @@ impl<'a> Disk<'a> {
         to_result(wrs).map(|()| wrs as u32)
     }
 
+    fn post(&self) -> Result {
+        let (ctx, qp, cqe) = (
+            self.context.get(),
+            self.bed.pair.local.qp(),
+            self.bed.done.cqe(),
+        );
+        // SAFETY: The context is live, and no post of it is running.
+        to_result(unsafe { (Api::RUST.ctx_post)(ctx, qp, PORT, cqe, ptr::null_mut()) })
+    }
+
     /// Posts the context, and asks its MR for the first bad block as nvmet and isert do.
     pub(crate) fn run(&self) -> Result<Option<bindings::ib_sig_err>> {
-        let (ctx, qp, bed) = (self.context.get(), self.bed.pair.local.qp(), self.bed);
+        self.bed.complete(self.post())?;
+        self.status()
+    }
+
+    fn status(&self) -> Result<Option<bindings::ib_sig_err>> {
+        let ctx = self.context.get();
         let mut status = zeroed::<bindings::ib_mr_status>();
         // SAFETY: The context is a live signature context, so `reg->mr` is its MR.
         unsafe {
-            bed.complete(to_result((Api::RUST.ctx_post)(
-                ctx,
-                qp,
-                PORT,
-                bed.done.cqe(),
-                ptr::null_mut(),
-            )))?;
             let mr = (**(*ctx).__bindgen_anon_1.reg.as_ref()).mr;
             to_result(bindings::ib_check_mr_status(
                 mr,
@@ -197,6 +205,25 @@ mod tests {
             }
             Ok(())
         })
+    }
+
+    #[test]
+    fn a_second_post_is_refused_until_the_status_is_checked() -> Result {
+        let options = Options {
+            integrity: true,
+            ..with_mrs(1)
+        };
+        let bed = Bed::new(Provider::Strict(Profile::MLX5, Dma::Direct), options)?;
+        let mut disk = Disk::new(&bed, true, READ)?;
+        disk.init(READ)?;
+        bed.complete(disk.post())?;
+        ensure_eq!(disk.post(), Err::<(), _>(EINVAL));
+        ensure_eq!(
+            bed.device()?.last_violation(),
+            Some(Rule::SignatureUnchecked)
+        );
+        ensure!(disk.status()?.is_none() && disk.run()?.is_none());
+        disk.is_whole()
     }
 
     #[test]

@@ -28,7 +28,6 @@ use table::Table;
 pub(crate) const MAX_QPS: u32 = 256;
 pub(crate) const MAX_CQS: u32 = 512;
 pub(crate) const MAX_CQES: u32 = 1 << 18;
-pub(crate) const MAX_MESSAGE: u32 = 1 << 31;
 pub(crate) const MAX_READ_DEPTH: u32 = 16;
 
 const RUN: u64 = 0;

@@ -22,7 +22,8 @@ pub use peer_memory::PeerMemory;
 pub enum Dma {
     /// Kernel addresses, as with rxe and siw. Nothing is mapped, so no mapping is checked.
     Virtual,
-    /// Physical addresses, from dma-direct. Mappings are checked to the byte.
+    /// Physical addresses, from dma-direct. Mappings are checked to the byte, if the kernel
+    /// wants them undone, as it does with DMA debugging or bounce buffers.
     Direct,
     /// IOVAs of one of QEMU's `edu` functions, checked to the page. It gives `ENODEV` if no such
     /// function is both free and behind an IOMMU.

@@ -21,6 +21,8 @@ pub struct Counts {
     pub read_invalidations: u64,
     /// READ_WITH_INVs whose `invalidate_rkey` was not the key of their SGE.
     pub stale_invalidate_rkeys: u64,
+    /// Times that an MR was offered more pages than it holds, which qedr logs.
+    pub mr_overflows: u64,
     /// SGEs of the SENDs, WRITEs and READs.
     pub sges: u64,
     /// Bytes that they moved.
@@ -47,10 +49,12 @@ pub struct Counts {
     /// Those of `valid_mrs` that a peer may read or write.
     pub exposed_mrs: u64,
 
-    /// Ranges that are mapped for DMA. Virtual DMA has none.
+    /// Ranges that are mapped for DMA. Virtual DMA has none, nor has direct DMA that needs no unmap.
     pub mappings: u64,
     /// Ranges that were ever mapped.
     pub maps: u64,
+    /// Calls that unmapped a range, or a run of them behind the IOMMU.
+    pub unmaps: u64,
     /// Unmaps that matched no mapping.
     pub stray_unmaps: u64,
 }
@@ -70,8 +74,9 @@ impl Counts {
         }
         named!(
             sends writes reads registrations local_invalidations remote_invalidations
-            read_invalidations stale_invalidate_rkeys sges bytes flushed early_completions
-            faults violations pds cqs qps mrs valid_mrs exposed_mrs mappings maps stray_unmaps
+            read_invalidations stale_invalidate_rkeys mr_overflows sges bytes flushed
+            early_completions faults violations pds cqs qps mrs valid_mrs exposed_mrs mappings maps
+            unmaps stray_unmaps
         )
     }
 }

@@ -36,8 +36,8 @@ impl Presets {
 fn create(description: &str) -> Result<Device> {
     let mut fields = description.splitn(3, ':');
     let name = fields.next();
-    let profile = Profile::ALL.iter().find(|known| Some(known.name) == name);
-    let profile = profile.ok_or(EINVAL)?;
+    let mut known = Iterator::chain(Profile::ALL.iter(), &Profile::QUIRKY);
+    let profile = known.find(|known| Some(known.name) == name).ok_or(EINVAL)?;
     let dma = match fields.next() {
         None | Some("virtual") => Dma::Virtual,
         Some("direct") => Dma::Direct,

@@ -2,6 +2,8 @@
 
 //! What an adapter can do.
 
+use crate::bindings;
+
 /// The transport that a port reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -41,6 +43,16 @@ pub struct Profile {
     /// Whether READ_WITH_INV fails if `invalidate_rkey` is not its SGE's key. The drivers
     /// ignore that field, so it is otherwise only counted.
     pub checks_invalidate_rkey: bool,
+    /// The most bytes in one WR.
+    pub max_message: u32,
+    /// The driver that it claims to be.
+    pub driver_id: bindings::rdma_driver_id,
+    /// Whether `ib_map_mr_sg` needs a caller that may sleep, as with hns.
+    pub map_sleeps: bool,
+    /// Posting a REG_MR of more pages than this byte-swaps the MR's page list, as cxgb4 does.
+    pub swaps_page_lists_past: usize,
+    /// Whether `bad_wr` is the chain's head when the queue is full, as with erdma.
+    pub blames_chain_head: bool,
 }
 
 impl Profile {
@@ -60,6 +72,11 @@ impl Profile {
         sg_gaps: true,
         max_segment_size: 1 << 31,
         checks_invalidate_rkey: false,
+        max_message: 1 << 31,
+        driver_id: bindings::RDMA_DRIVER_UNKNOWN,
+        map_sleeps: true,
+        swaps_page_lists_past: usize::MAX,
+        blames_chain_head: false,
     };
 
     /// Like qedr with RoCE: `RDMA_MAX_SGE_PER_SQ_WQE`, and an eighth of `RDMA_MAX_TIDS` pages.
@@ -79,6 +96,8 @@ impl Profile {
     pub const QEDR_IWARP: Self = Self {
         name: "qedr-iwarp",
         protocol: Protocol::Iwarp,
+        // rdma_cm reaches iWARP profiles, and the NVMe host maps MRs where it cannot sleep.
+        map_sleeps: false,
         ..Self::QEDR_ROCE
     };
 
@@ -115,6 +134,29 @@ impl Profile {
         Self::NO_FAST_REG,
         Self::NO_FAST_REG_IWARP,
     ];
+
+    /// Like cxgb4 with DSGL, its default: `T4_MAX_FR_DSGL_DEPTH`, and `max_fr_immd`.
+    pub const CXGB4_DSGL: Self = Self {
+        name: "cxgb4-dsgl",
+        mr_depth: 128,
+        driver_id: bindings::RDMA_DRIVER_CXGB4,
+        swaps_page_lists_past: 32,
+        ..Self::CXGB4
+    };
+
+    /// Like erdma: `ERDMA_MAX_SEND_SGE`, `ERDMA_MAX_SGE_RD`, `ERDMA_MAX_FRMR_PA`.
+    pub const ERDMA: Self = Self {
+        name: "erdma",
+        max_send_sge: 6,
+        max_sge_rd: 1,
+        mr_depth: 512,
+        driver_id: bindings::RDMA_DRIVER_ERDMA,
+        blames_chain_head: true,
+        ..Self::QEDR_IWARP
+    };
+
+    /// The profiles that differ from one in [`Self::ALL`] by a fault of their driver.
+    pub const QUIRKY: [Self; 2] = [Self::CXGB4_DSGL, Self::ERDMA];
 
     /// Whether it has `IB_DEVICE_MEM_MGT_EXTENSIONS`.
     pub const fn has_fast_registration(&self) -> bool {

@@ -11,7 +11,7 @@ pub enum Rule {
     Opcode,
     /// More SGEs than the QP has, or than a READ may have.
     SgeCount,
-    /// A message of more than 2 GiB.
+    /// A message longer than the port allows.
     MessageSize,
     /// A post to a full send queue.
     SendQueueFull,
@@ -53,6 +53,8 @@ pub enum Rule {
     MrType,
     /// Freeing or mapping an MR that a queued WR still needs.
     MrBusy,
+    /// Mapping an MR where the driver could not sleep.
+    MapAtomic,
     /// On iWARP, an invalidation that could overtake a READ into the MR.
     UnfencedInvalidate,
     /// A READ_WITH_INV whose `invalidate_rkey` is not the key of its one SGE.
@@ -65,6 +67,8 @@ pub enum Rule {
 
     /// Signature settings that are unsupported, or that the lengths do not fit.
     SignatureLayout,
+    /// A registration of an integrity MR whose status was not checked after the last.
+    SignatureUnchecked,
     /// An access to an integrity MR that starts or ends inside a block.
     PartialBlock,
 }

@@ -51,6 +51,7 @@ impl Driver {
             false => bindings::RDMA_NODE_IB_CA as u8,
         };
         let ops = &mut self.ib.ops;
+        ops.driver_id = adapter.profile.driver_id;
         ops.size_ib_pd = size_of::<bindings::ib_pd>();
         ops.alloc_pd = Some(alloc_pd);
         ops.dealloc_pd = Some(dealloc_pd);

@@ -91,6 +91,7 @@ fn map(t: &Bed<'_>, mr: &Mr<'_>, attrs: ib_sig_attrs, data: usize, tuples: usize
 }
 
 fn transfer(t: &Bed<'_>, mr: &Mr<'_>, reads: bool, length: usize) -> Result {
+    mr.signature_error()?;
     let make = if reads { Wr::read } else { Wr::write };
     let wr = make(mr.span().part(0, length as u32), t.far(0, 0));
     t.passes(&[Wr::invalidate(mr.key()), Wr::register(mr, LOCAL_WRITE), wr])
@@ -142,6 +143,21 @@ fn transfer_with_ib_core(
 #[kunit_tests(rdma_strict_integrity)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_second_registration_needs_a_check_of_the_first() -> Result {
+        with_integrity(|t, mr| {
+            map(t, mr, attrs(true, true, 0), DATA, TUPLES)?;
+            t.passes(&[Wr::register(mr, LOCAL_WRITE), Wr::invalidate(mr.key())])?;
+            t.refuses(
+                Wr::register(mr, LOCAL_WRITE),
+                EINVAL,
+                Rule::SignatureUnchecked,
+            )?;
+            mr.signature_error()?;
+            t.passes(&[Wr::register(mr, LOCAL_WRITE)])
+        })
+    }
 
     #[test]
     fn tuples_are_made_for_the_wire_and_stripped_from_it() -> Result {

@@ -14,6 +14,7 @@ mod integrity;
 mod keys;
 mod mr;
 mod queues;
+mod quirks;
 mod registration;
 mod wr;
 

@@ -14,20 +14,32 @@ mod replies;
 mod stand_ins;
 
 use input::Input;
-use stand_ins::{bindings, compat, page, prelude, verbs};
+use stand_ins::{bindings, compat, page, prelude};
 
 #[path = "../../frwr/wire.rs"]
 #[allow(dead_code)]
 mod wire;
 
+#[path = "../../verbs"]
+mod verbs {
+    pub(crate) mod sg;
+
+    pub(crate) use crate::stand_ins::verbs::{page, Mr};
+}
+
+#[path = "../../mr_pool"]
+#[allow(dead_code)]
+mod mr_pool {
+    mod keys;
+    pub(crate) mod loader;
+}
+
 #[path = "../../rw"]
 #[allow(dead_code, unused_imports)]
 mod rw {
+    mod merge;
     mod plan;
-    mod segment;
     mod source;
-
-    pub(crate) use plan::MAX_ENTRIES;
 
     #[path = "../scripts/fuzzers/planner.rs"]
     pub(crate) mod planner;

@@ -1,19 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Whatever a list holds, its SGEs and MR windows name exactly its bytes, or it is refused.
+//! Whatever a list holds, its SGEs and MRs name exactly its bytes, or it is refused.
 
 use super::{
+    merge::{self, Merged, Slot},
     plan::{self, Policy},
-    segment::{Merged, Source},
-    source::{Bvecs, SgList},
+    source::{Bvecs, Segment, SgList, Source},
 };
 use crate::{
-    bindings::{bio_vec, bvec_iter, scatterlist, SG_CHAIN, SG_END},
+    bindings::{bio_vec, bvec_iter, ib_sge, scatterlist, SG_CHAIN, SG_END},
+    mr_pool::loader::{Capacity, MappedList},
     prelude::*,
-    verbs::page::{AddressSpace, DEVICE, PEER_TO_PEER},
+    verbs::{
+        page::{AddressSpace, DEVICE},
+        sg, Mr,
+    },
     Input,
 };
-use core::num::NonZeroU32;
 
 const PAGE: u64 = 4096;
 
@@ -33,8 +36,7 @@ fn entries(input: &mut Input<'_>, count: usize) -> Vec<Entry> {
             0..=27 => end,
             28..=55 => end.next_multiple_of(PAGE) + PAGE,
             56..=61 => end + u64::from(input.word() % 9000),
-            62 => DEVICE,
-            _ => input.pick(&[DEVICE, DEVICE, PEER_TO_PEER]),
+            _ => DEVICE,
         };
         let len = if input.one_in(4) { input.word() } else { 4096 };
         end = (start + u64::from(len)) % DEVICE;
@@ -64,11 +66,8 @@ fn expected(entries: &[Entry], mut skip: u64, len: Option<u64>) -> Option<Vec<Ra
     for entry in entries.iter().filter(|entry| entry.len != 0) {
         let skipped = skip.min(entry.len.into());
         let taken = left.min(u64::from(entry.len) - skipped);
-        // A scatterlist is read from its start, and a bvec array only where it is wanted.
-        if entry.page >= PEER_TO_PEER && (taken != 0 || len.is_none()) {
-            return None;
-        }
         if taken != 0 {
+            u32::try_from(u64::from(entry.offset) + skipped).ok()?;
             ranges.push((entry.page + u64::from(entry.offset) + skipped, taken));
         }
         (skip, left) = (skip - skipped, left - taken);
@@ -76,79 +75,117 @@ fn expected(entries: &[Entry], mut skip: u64, len: Option<u64>) -> Option<Vec<Ra
     (!ranges.is_empty() && (len.is_none() || left == 0)).then(|| joined(ranges))
 }
 
-fn store(slot: &mut Range, address: u64, len: u32) {
+fn range_of(entry: &scatterlist) -> Range {
+    let (address, len) = sg::dma_range(entry);
+    assert_eq!(address, sg::page(entry) as u64 + u64::from(entry.offset));
     assert_ne!(len, 0);
-    *slot = (address, len.into());
+    (address, len.into())
 }
 
-/// As `SgeList::collect` does: a few inline, and then a block of the size that was promised.
-fn as_sges<S: Source>(mut runs: Merged<S>, max_len: u32, longest: u32) -> Result<Vec<Range>> {
-    let mut sges = vec![(0, 0); 2];
-    let inline = runs.fill(&mut sges, max_len, store)?;
-    sges.resize(inline + runs.remaining(), (0, 0));
-    let more = runs.fill_many(&mut sges[inline..], max_len, store)?;
-    sges.truncate(inline + more);
-    assert_eq!(runs.peek(), None);
-    assert!(sges.iter().all(|sge| sge.1 <= max_len.max(longest).into()));
-    assert!(max_len != u32::MAX || joined(sges.clone()) == sges);
-    Ok(sges)
+/// Merges into as many slots as the source promises to need.
+fn merged<S: Source, T: Slot, const JOIN: bool>(
+    segments: (Segment, S),
+) -> Option<(Vec<T>, Merged)> {
+    let capacity = segments.1.entries() + 1;
+    let mut slots = Vec::with_capacity(2 * capacity);
+    // SAFETY: There is room for each entry, and to spare, so that too many are caught below.
+    let merged =
+        unsafe { merge::merge::<S, T, JOIN>(segments, (AddressSpace, 7), slots.as_mut_ptr())? };
+    assert!(merged.ranges <= capacity);
+    // SAFETY: That many were written.
+    unsafe { slots.set_len(merged.ranges) };
+    Some((slots, merged))
 }
 
-fn as_windows<S: Source>(mut runs: Merged<S>, depth: u32, by_pages: bool) -> Result<Vec<Range>> {
-    let promised = runs
-        .clone()
-        .count_windows(NonZeroU32::new(depth).ok_or(EINVAL)?, by_pages);
-    let (mut slots, mut all, mut count) = (vec![(0, 0); depth as usize], Vec::new(), 0);
-    while runs.peek().is_some() {
-        let window = if by_pages {
-            runs.window_by_pages(&mut slots, store)?
-        } else {
-            runs.window_by_entries(&mut slots, store)?
-        };
-        let ranges = &slots[..window.entries];
-        assert_ne!(window.entries, 0);
-        assert_eq!(
-            ranges.iter().map(|range| range.1).sum::<u64>(),
-            window.bytes.into()
-        );
-        let whole = joined(ranges.iter().copied());
-        for pair in whole.windows(2) {
-            assert_eq!(((pair[0].0 + pair[0].1) % PAGE, pair[1].0 % PAGE), (0, 0));
-        }
-        let pages = whole
-            .iter()
-            .map(|(address, len)| (address % PAGE + len).div_ceil(PAGE));
-        assert!(!by_pages || pages.sum::<u64>() <= depth.into());
-        all = joined(all.into_iter().chain(whole));
-        count += 1;
+/// What the MRs hold, when the list is loaded as it is or as a chained one.
+fn as_mrs(list: Vec<scatterlist>, single_pages: bool, input: &mut Input<'_>) -> Result<Vec<Range>> {
+    let (count, per_array) = (list.len() as u32, input.pick(&[usize::MAX, 1, 3]));
+    let mr = Mr {
+        depth: input.pick(&[256, 1, 2, 5]),
+        // Cutting gigabytes into pages would take long, and show nothing more.
+        counts_entries: input.one_in(4) || list.iter().any(|entry| entry.length > 1 << 21),
+        ..Mr::default()
+    };
+    let capacity = match mr.counts_entries {
+        true => Capacity::entries(mr.depth),
+        false => Capacity::pages(mr.depth),
+    };
+    let mut arrays = chained(&list, per_array);
+    let (before, unread) = (arrays.clone(), single_pages && arrays.len() == 1);
+    // SAFETY: The list has that many entries, and is not chained if it goes unread.
+    let mut rest = unsafe { MappedList::from_array(arrays[0].as_mut_ptr(), count, unread) };
+    let (promised, mut all, mut mrs) = (rest.count(capacity)?, Vec::new(), 0);
+    while !rest.is_empty() {
+        // SAFETY: No key is in use.
+        let len = unsafe { rest.load_keeping_key(&mr, capacity)? };
+        assert_eq!(mr.length(), len.into());
+        all.extend(mr.ranges.take());
+        mrs += 1;
     }
-    assert_eq!(promised, Ok(count));
+    assert_eq!((promised, &arrays), (mrs, &before));
     Ok(all)
 }
 
-fn cut<S: Source>(runs: Merged<S>, longest: u32, input: &mut Input<'_>) -> Result<Vec<Range>> {
-    let (max_len, depth) = (
-        input.pick(&[u32::MAX, 8192, 100]),
-        input.pick(&[256, 1, 2, 5]),
-    );
-    match input.below(3) {
-        0 => as_sges(runs, max_len, longest).map(joined),
-        // Cutting gigabytes into pages would take long, and show nothing more.
-        way => as_windows(runs, depth, way == 1 && longest <= 1 << 21),
+/// Takes a list through the steps that `init` and `List` take, with a limit of `max_bytes`.
+fn build<S: Source>(
+    segments: Option<(Segment, S)>,
+    max_bytes: u32,
+    input: &mut Input<'_>,
+) -> Result<Vec<Range>> {
+    let segments = segments.ok_or(EINVAL)?;
+    let (plain, facts) = merged::<S, scatterlist, false>(segments.clone()).ok_or(EINVAL)?;
+    if facts.bytes > max_bytes.into() {
+        return Err(EMSGSIZE);
     }
+    let all = joined(plain.iter().map(range_of));
+    assert_eq!(facts.bytes, all.iter().map(|range| range.1).sum());
+
+    let has_device_memory = plain.iter().any(|entry| sg::page(entry) as u64 >= DEVICE);
+    let sges = merged::<S, ib_sge, true>(segments.clone());
+    assert_eq!(sges.is_none(), has_device_memory);
+    if let Some((sges, _)) = sges {
+        assert!(sges
+            .iter()
+            .map(|sge| (sge.addr, sge.length.into()))
+            .eq(all.iter().copied()));
+        assert!(sges.iter().all(|sge| sge.lkey == 7));
+        let meet = |pair: &[Range]| (pair[0].0 + pair[0].1) % PAGE == 0 && pair[1].0 % PAGE == 0;
+        assert_eq!(merge::line_up(&sges), all.windows(2).all(meet));
+    }
+
+    let joins = merged::<S, scatterlist, true>(segments).filter(|_| !input.one_in(4));
+    let (mut list, facts) = joins.unwrap_or((plain, facts));
+    assert!(
+        !facts.single_pages
+            || list
+                .iter()
+                .map(range_of)
+                .all(|(at, len)| at % PAGE + len <= PAGE)
+    );
+    let max_len = input
+        .pick(&[u32::MAX, 8192, 5000])
+        .max((facts.bytes / 64) as u32);
+    if input.one_in(2) {
+        list = merge::cut(&list, max_len).collect();
+        assert!(list.iter().all(|entry| entry.length <= max_len));
+    }
+    if input.one_in(2) {
+        return as_mrs(list, facts.single_pages, input).map(joined);
+    }
+    let sges: Vec<_> = merge::reshape(&list, max_len).collect();
+    assert!(sges.len() as u64 <= list.len() as u64 + facts.bytes / u64::from(max_len));
+    assert!(sges.iter().all(|sge| (1..=max_len).contains(&sge.1)));
+    assert!(max_len != u32::MAX || sges.len() == all.len());
+    Ok(joined(
+        sges.into_iter().map(|(address, len)| (address, len.into())),
+    ))
 }
 
 /// Arrays of `per_array` entries, each but the last with a link after them.
-fn chained(entries: &[Entry], per_array: usize) -> Vec<Vec<scatterlist>> {
+fn chained(entries: &[scatterlist], per_array: usize) -> Vec<Vec<scatterlist>> {
     let mut arrays: Vec<Vec<scatterlist>> = Vec::new();
     for chunk in entries.chunks(per_array).rev() {
-        let convert = |entry: &Entry| scatterlist {
-            page_link: entry.page as usize,
-            offset: entry.offset,
-            length: entry.len,
-            dma_address: 0,
-        };
-        let mut array: Vec<_> = chunk.iter().map(convert).collect();
+        let mut array = chunk.to_vec();
         match arrays.last() {
             None => array[chunk.len() - 1].page_link |= SG_END as usize,
             Some(next) => array.push(scatterlist {
@@ -164,8 +201,10 @@ fn chained(entries: &[Entry], per_array: usize) -> Vec<Vec<scatterlist>> {
 
 type Outcome = (Result<Vec<Range>>, Option<Vec<Range>>);
 
-fn scatterlist(entries: &[Entry], longest: u32, input: &mut Input<'_>) -> Outcome {
-    let mut arrays = chained(entries, input.pick(&[usize::MAX, 1, 3]));
+fn scatterlist(entries: &[Entry], input: &mut Input<'_>) -> Outcome {
+    let convert = |entry: &Entry| sg::entry(entry.page as *mut _, entry.offset, entry.len, 0);
+    let list: Vec<_> = entries.iter().map(convert).collect();
+    let mut arrays = chained(&list, input.pick(&[usize::MAX, 1, 3]));
     let count = entries
         .len()
         .wrapping_add_signed(input.pick(&[0, 0, 0, 0, 0, 0, -1, 1]));
@@ -178,8 +217,7 @@ fn scatterlist(entries: &[Entry], longest: u32, input: &mut Input<'_>) -> Outcom
     .min(plan::MAX_BYTES);
     // SAFETY: The list has an end mark, and outlives its use.
     let found = unsafe { SgList::from_raw(arrays[0].as_mut_ptr(), count as u32) }
-        .and_then(|list| Merged::new(list.in_space(AddressSpace), offset, limit))
-        .and_then(|runs| cut(runs, longest, input));
+        .and_then(|list| build(list.split_first(offset), limit, input));
     let model = entries
         .get(..count)
         .and_then(|all| expected(all, offset.into(), None));
@@ -187,7 +225,7 @@ fn scatterlist(entries: &[Entry], longest: u32, input: &mut Input<'_>) -> Outcom
     (found, model.filter(fits))
 }
 
-fn bvecs(entries: &[Entry], longest: u32, input: &mut Input<'_>) -> Outcome {
+fn bvecs(entries: &[Entry], input: &mut Input<'_>) -> Outcome {
     let convert = |entry: &Entry| bio_vec {
         bv_page: entry.page as *mut _,
         bv_len: entry.len,
@@ -213,8 +251,7 @@ fn bvecs(entries: &[Entry], longest: u32, input: &mut Input<'_>) -> Outcome {
     };
     // SAFETY: The array has these entries, and outlives its use.
     let found = unsafe { Bvecs::from_raw(array.as_ptr(), array.len() as u32, iter) }
-        .and_then(|bvecs| Merged::new(bvecs.in_space(AddressSpace), 0, u32::MAX))
-        .and_then(|runs| cut(runs, longest, input));
+        .and_then(|bvecs| build(bvecs.split_first(), plan::MAX_BYTES, input));
     let starts_inside = rest.first().is_some_and(|first| offset <= first.len);
     let model = expected(rest, offset.into(), Some(iter.bi_size.into()));
     (found, model.filter(|_| starts_inside))
@@ -250,10 +287,9 @@ pub(crate) fn fuzz(input: &mut Input<'_>) -> bool {
     check_policy(input);
     let (as_bvecs, count) = (input.one_in(2), 1 + input.below(12));
     let entries = entries(input, count);
-    let longest = entries.iter().map(|entry| entry.len).max().unwrap_or(0);
     let (found, model) = match as_bvecs {
-        true => bvecs(&entries, longest, input),
-        false => scatterlist(&entries, longest, input),
+        true => bvecs(&entries, input),
+        false => scatterlist(&entries, input),
     };
     assert_eq!(found.clone().ok(), model, "{found:?}");
     found.is_ok()

@@ -9,9 +9,9 @@ pub(crate) mod prelude {
     pub enum Error {
         EINVAL,
         EMSGSIZE,
-        EREMOTEIO,
     }
 
+    pub(crate) use std::ffi::c_int;
     pub(crate) use Error::*;
     pub(crate) type Result<T = ()> = core::result::Result<T, Error>;
 }
@@ -24,10 +24,10 @@ pub(crate) mod bindings {
     pub(crate) const SG_CHAIN: u32 = 1;
     pub(crate) const SG_END: u32 = 2;
 
-    /// Never read: a pointer to one only says which page it is.
-    pub struct page {}
+    /// Never read: a pointer to one is the address of its page.
+    pub struct page([u8; super::page::PAGE_SIZE]);
 
-    #[derive(Default)]
+    #[derive(Clone, Debug, Default, PartialEq)]
     pub struct scatterlist {
         pub page_link: usize,
         pub offset: u32,
@@ -51,6 +51,7 @@ pub(crate) mod bindings {
     pub(crate) struct ib_sge {
         pub(crate) addr: u64,
         pub(crate) length: u32,
+        pub(crate) lkey: u32,
     }
 }
 
@@ -61,34 +62,100 @@ pub(crate) mod compat {
 }
 
 pub(crate) mod verbs {
+    use super::{bindings::scatterlist, page::PAGE_SIZE, prelude::*};
+    use crate::verbs::sg::{dma_range, Entries};
+    use std::cell::{Cell, RefCell};
+
     pub(crate) mod page {
         use crate::bindings::page;
 
-        /// A page's pointer is its address. From these on it is device, and peer-to-peer, memory.
+        pub(crate) const HAS_ONE_MEMMAP: bool = true;
+
+        /// From this address on it is device memory.
         pub(crate) const DEVICE: u64 = 1 << 40;
-        pub(crate) const PEER_TO_PEER: u64 = 1 << 41;
 
         #[derive(Clone, Copy)]
         pub(crate) struct AddressSpace;
 
         impl AddressSpace {
-            pub(crate) fn kernel_virtual() -> Self {
-                Self
-            }
-
             /// # Safety
             ///
             /// None is needed here; the kernel's is unsafe.
-            pub(crate) unsafe fn address_of(self, page: *mut page) -> Option<u64> {
-                Some(page as u64).filter(|&address| address < PEER_TO_PEER)
+            pub(crate) unsafe fn address_of(self, page: *mut page) -> u64 {
+                page as u64
             }
+        }
 
-            /// # Safety
-            ///
-            /// As for [`Self::address_of`].
-            pub(crate) unsafe fn address_of_ordinary(self, page: *mut page) -> Option<u64> {
-                Some(page as u64).filter(|&address| address < DEVICE)
+        /// # Safety
+        ///
+        /// As for [`AddressSpace::address_of`].
+        pub(crate) unsafe fn is_device_memory(page: *mut page) -> bool {
+            page as u64 >= DEVICE
+        }
+    }
+
+    /// Stops at a gap as a driver does, and panics if it is offered more than it holds.
+    #[derive(Default)]
+    pub struct Mr {
+        pub(crate) depth: u32,
+        pub(crate) counts_entries: bool,
+        pub(crate) ranges: RefCell<Vec<(u64, u64)>>,
+        pub(crate) key: Cell<u8>,
+        pub(crate) valid: Cell<bool>,
+    }
+
+    impl Mr {
+        /// # Safety
+        ///
+        /// `first` must start that many entries.
+        pub(crate) unsafe fn map(&self, first: *mut scatterlist, entries: i32) -> Result<i32> {
+            const PAGE: u64 = PAGE_SIZE as u64;
+            assert!((1..=self.depth as i32).contains(&entries));
+            // SAFETY: The list has that many entries.
+            let mut list = unsafe { Entries::new(first, entries as usize) };
+            let mut ranges: Vec<(u64, u64)> = Vec::new();
+            while let Some(entry) = list.pop() {
+                // SAFETY: The entry is valid.
+                let (address, len) = dma_range(unsafe { entry.as_ref() });
+                assert_ne!(len, 0);
+                match ranges.last().map(|last| last.0 + last.1) {
+                    Some(end) if end != address && (end | address) % PAGE != 0 => break,
+                    _ => ranges.push((address, len.into())),
+                }
             }
+            let fitted = ranges.len() as i32;
+            self.ranges.replace(ranges);
+            let pages = (self.address() % PAGE + self.length()).div_ceil(PAGE);
+            assert!(self.counts_entries || pages <= self.depth.into());
+            Ok(fitted)
+        }
+
+        pub(crate) fn address(&self) -> u64 {
+            self.ranges.borrow()[0].0
+        }
+
+        pub(crate) fn length(&self) -> u64 {
+            self.ranges.borrow().iter().map(|range| range.1).sum()
+        }
+
+        pub(crate) fn lkey(&self) -> u32 {
+            self.key.get().into()
+        }
+
+        pub(crate) fn rkey(&self) -> u32 {
+            self.lkey()
+        }
+
+        pub(crate) fn set_key_byte(&self, byte: u8) {
+            self.key.set(byte);
+        }
+
+        pub(crate) fn needs_invalidation(&self) -> bool {
+            self.valid.get()
+        }
+
+        pub(crate) fn set_needs_invalidation(&self, needed: bool) {
+            self.valid.set(needed);
         }
     }
 }

@@ -24,7 +24,7 @@ def _build(name: str, flags: Sequence[str]) -> str:
     program = _WORK / f"{name}-{digest(str(CHECKOUT))}"
     argv = ["rustc", "--edition=2021", "-O", "-Cdebug-assertions", "-Coverflow-checks", *flags]
     argv += [str(SOURCE), "-o", root.inside(program)]
-    folders = (SOURCE.parent, CHECKOUT / "rw", CHECKOUT / "frwr")
+    folders = (SOURCE.parent, *(CHECKOUT / name for name in ("rw", "mr_pool", "verbs", "frwr")))
     sources = [path.read_text() for folder in folders for path in sorted(folder.rglob("*.rs"))]
     inputs = digest(*argv, *sources)
     step(program, inputs, "Building the fuzzers", lambda: _run(argv, "they do not compile"))

@@ -2,6 +2,8 @@
 
 //! The key table. A key is an MR's handle in the table, above a byte that the consumer picks.
 
+use core::mem;
+
 use kernel::prelude::*;
 
 use super::{
@@ -11,7 +13,7 @@ use super::{
     signature::Signature,
     table::Table,
 };
-use crate::{bindings, bus::Bus, Counts, Rule};
+use crate::{bindings, bus::Bus, Counts, Profile, Rule};
 
 pub(super) const LOCAL_READ: u32 = 0;
 pub(super) const LOCAL_WRITE: u32 = bindings::IB_ACCESS_LOCAL_WRITE;
@@ -123,6 +125,26 @@ impl Keys {
 
     pub(crate) fn signature(&mut self, mr: u32) -> Option<&mut Signature> {
         self.pages(mr)?.signature.as_mut()
+    }
+
+    /// What a driver does to an MR while it posts a registration.
+    pub(super) fn hand_over(&mut self, mr: u32, profile: &Profile) -> Result<(), Rule> {
+        let Some(pages) = self.pages(mr) else {
+            return Ok(());
+        };
+        if let Some(signature) = &mut pages.signature {
+            if mem::replace(&mut signature.unchecked, true) {
+                return Err(Rule::SignatureUnchecked);
+            }
+        }
+        // The first swap gives the device its own byte order, and each one after it the wrong one
+        // and the right one in turn.
+        if mem::replace(&mut pages.staged.posted, true)
+            && pages.staged.data.len() > profile.swaps_page_lists_past
+        {
+            pages.staged.data.swap_bytes();
+        }
+        Ok(())
     }
 
     fn queued_registrations(&mut self, operation: &Operation) -> Option<&mut u32> {

@@ -20,6 +20,8 @@ pub(crate) struct Extent {
 pub(crate) struct Extents {
     list: KVec<Extent>,
     depth: usize,
+    /// Whether it was offered more than fits, since it was cleared.
+    pub(crate) overflowed: bool,
 }
 
 impl Extents {
@@ -27,15 +29,18 @@ impl Extents {
         Ok(Self {
             list: KVec::with_capacity(depth as usize, GFP_KERNEL)?,
             depth: depth as usize,
+            overflowed: false,
         })
     }
 
     pub(crate) fn clear(&mut self) {
         self.list.clear();
+        self.overflowed = false;
     }
 
     pub(crate) fn push(&mut self, extent: Extent) -> Result {
         if self.list.len() == self.depth {
+            self.overflowed = true;
             return Err(ENOMEM);
         }
         Ok(self.list.push_within_capacity(extent)?)
@@ -47,6 +52,16 @@ impl Extents {
         for extent in &other.list {
             // It fits, as it did there.
             let _ = self.push(*extent);
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.list.len()
+    }
+
+    pub(super) fn swap_bytes(&mut self) {
+        for extent in self.list.iter_mut() {
+            extent.address = extent.address.swap_bytes();
         }
     }
 
@@ -99,6 +114,8 @@ pub(crate) struct Layout {
     pub(crate) metadata: Extents,
     /// For a list of pages, where the MR starts at the offset that its iova has in a page.
     pub(crate) page_size: Option<u32>,
+    /// Whether a registration was posted since the list was written.
+    pub(crate) posted: bool,
 }
 
 impl Layout {
@@ -107,6 +124,7 @@ impl Layout {
             data: Extents::new(data_depth)?,
             metadata: Extents::new(metadata_depth)?,
             page_size: None,
+            posted: false,
         })
     }
 }

@@ -9,7 +9,7 @@ use super::{
     keys::{self, Region},
     qp::Qp,
     request::{total_length, Operation, Request, Sge},
-    State, MAX_MESSAGE,
+    State,
 };
 use crate::{
     bindings::{self, IB_QPS_ERR, IB_QPS_INIT, IB_QPS_RESET, IB_QPS_RTR, IB_QPS_RTS, IB_QPS_SQD},
@@ -39,7 +39,7 @@ fn check_send(profile: &Profile, qp: &Qp, operation: &Operation, sges: &[Sge]) -
         Err(Rule::Opcode)
     } else if sges.len() > max_sges.min(qp.send.max_sges) as usize {
         Err(Rule::SgeCount)
-    } else if total_length(sges) > MAX_MESSAGE.into() {
+    } else if total_length(sges) > profile.max_message.into() {
         Err(Rule::MessageSize)
     } else if qp.send.is_full() {
         Err(Rule::SendQueueFull)
@@ -70,6 +70,11 @@ impl State {
         let qp = self.qps.get(qp).ok_or(EINVAL)?;
         if let Err(rule) = check_send(&self.profile, qp, &request.operation, sges) {
             return Err(self.refuse(rule));
+        }
+        if let Operation::Register(registration) = &request.operation {
+            if let Err(rule) = self.keys.hand_over(registration.mr, &self.profile) {
+                return Err(self.refuse(rule));
+            }
         }
         qp.send.push(id, request, sges)?;
         self.keys.hold(&request.operation);

@@ -109,6 +109,8 @@ pub(crate) struct Signature {
     block: KVec<u8>,
     /// The first bad block since the consumer last asked.
     pub(crate) error: Option<bindings::ib_sig_err>,
+    /// Whether a registration was posted since then.
+    pub(crate) unchecked: bool,
 }
 
 impl Signature {
@@ -120,6 +122,7 @@ impl Signature {
             key: 0,
             block: KVec::from_elem(0, MAX_INTERVAL + TUPLE, GFP_KERNEL)?,
             error: None,
+            unchecked: false,
         })
     }
 

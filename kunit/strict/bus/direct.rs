@@ -109,6 +109,13 @@ enum Event {
 
 impl Target {
     fn note(&self, event: Event, address: u64, length: u64) {
+        // SAFETY: The device is registered while its probes run.
+        if !unsafe { bindings::dma_need_unmap(self.device) } {
+            return self
+                .ledger
+                .lock()
+                .note_optional(matches!(event, Event::Map(_)));
+        }
         let (Event::Map(direction) | Event::Unmap(direction)) = event;
         let mapping = Mapping {
             address,

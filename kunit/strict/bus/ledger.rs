@@ -4,11 +4,12 @@
 
 use kernel::{
     new_spinlock_irq,
+    page::PAGE_SIZE,
     prelude::*,
     sync::{Arc, SpinLockIrq, SpinLockIrqGuard},
 };
 
-use crate::{faults::Countdown, Counts, Rule};
+use crate::{bindings, faults::Countdown, Counts, Rule};
 
 /// What the device does to memory.
 #[derive(Clone, Copy)]
@@ -30,7 +31,10 @@ pub(super) struct Mapping {
 pub(super) struct Entries {
     /// Oldest first. Searches start from the end, where the short-lived ones are.
     live: KVec<Mapping>,
+    /// Whether mappings go unrecorded, and the device reaches all memory.
+    open: bool,
     maps: u64,
+    unmaps: u64,
     stray_unmaps: u64,
     faults: u64,
     pub(super) countdown: Countdown,
@@ -61,7 +65,7 @@ impl Ledger {
 impl Entries {
     pub(super) fn count(&self, counts: &mut Counts) {
         counts.mappings = self.live.len() as u64;
-        counts.maps = self.maps;
+        (counts.maps, counts.unmaps) = (self.maps, self.unmaps);
         counts.stray_unmaps = self.stray_unmaps;
         counts.faults += self.faults;
     }
@@ -78,8 +82,19 @@ impl Entries {
         Ok(())
     }
 
+    /// Counts a call for a mapping that need not be undone, and so cannot be kept track of.
+    pub(super) fn note_optional(&mut self, maps: bool) {
+        self.open = true;
+        *if maps {
+            &mut self.maps
+        } else {
+            &mut self.unmaps
+        } += 1;
+    }
+
     /// Removes one mapping that is the same in every respect.
     pub(super) fn remove(&mut self, mapping: Mapping) {
+        self.unmaps += 1;
         let position = self.live.iter().rposition(|live| *live == mapping);
         if position.and_then(|at| self.live.remove(at).ok()).is_none() {
             self.stray_unmaps += 1;
@@ -88,6 +103,7 @@ impl Entries {
 
     /// Removes the mappings that start in a range, which they should fill.
     pub(super) fn remove_range(&mut self, address: u64, length: u64) {
+        self.unmaps += 1;
         let mut removed = 0;
         self.live.retain(|live| {
             let inside = live.address.wrapping_sub(address) < length;
@@ -112,6 +128,12 @@ impl Entries {
                 }
                 broken = Rule::Direction;
             }
+        }
+        // SAFETY: Both take any address.
+        if self.open
+            && unsafe { bindings::strict_virt_addr_valid(bindings::strict_phys_to_virt(address)) }
+        {
+            return Ok((address, PAGE_SIZE as u64 - address % PAGE_SIZE as u64));
         }
         Err(broken)
     }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The MR verbs. Mapping neither sleeps nor allocates.
+//! The MR verbs. Mapping does not allocate, and only demands that it could sleep.
 
 use core::mem;
 
@@ -14,7 +14,7 @@ use crate::{
         Adapter,
     },
     bindings::{self, ib_mr, ib_pd, scatterlist},
-    Fault, Profile,
+    Fault, Profile, Rule,
 };
 
 #[repr(C)]
@@ -170,14 +170,23 @@ unsafe fn list_entries(
 
 /// Has `fill` write an MR's staged list, which starts out empty.
 fn stage(adapter: &Adapter, mr: u32, fill: impl FnOnce(&mut Layout) -> Result<c_int>) -> c_int {
+    // SAFETY: It reads only the current task's state.
+    let may_sleep = unsafe { bindings::strict_may_sleep() };
     let mut state = adapter.lock();
     from_result(|| {
+        if adapter.profile.map_sleeps && !may_sleep {
+            return Err(state.refuse(Rule::MapAtomic));
+        }
         state.risk(Fault::MrMapping)?;
         match state.keys.staged(mr) {
             Ok(layout) => {
                 layout.data.clear();
                 layout.metadata.clear();
-                fill(layout)
+                layout.posted = false;
+                let fitted = fill(layout);
+                let overflowed = layout.data.overflowed;
+                state.counts.mr_overflows += u64::from(overflowed);
+                fitted
             }
             Err(rule) => Err(state.refuse(rule)),
         }
@@ -288,6 +297,7 @@ unsafe extern "C" fn check_mr_status(
     let Some(signature) = signature.filter(|_| mask == bindings::IB_MR_CHECK_SIG_STATUS) else {
         return EINVAL.to_errno();
     };
+    signature.unchecked = false;
     // SAFETY: By the callbacks' contract.
     unsafe {
         status.write_bytes(0, 1);

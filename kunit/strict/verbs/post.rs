@@ -163,6 +163,10 @@ unsafe extern "C" fn post_send(
         };
         // SAFETY: By the callbacks' contract.
         let status = unsafe { post_chain(first, bad, post) };
+        if status == ENOMEM.to_errno() && adapter.profile.blames_chain_head {
+            // SAFETY: By the callbacks' contract.
+            unsafe { bad.write(first) };
+        }
         let waits = state.timing == Timing::BeforePostReturns;
         let before = waits.then(|| armings(state, qp)).flatten();
         state.ring_doorbell(&adapter.bus, qp);

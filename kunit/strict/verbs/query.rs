@@ -6,7 +6,7 @@ use kernel::{page::PAGE_SIZE, prelude::*};
 
 use super::adapter;
 use crate::{
-    adapter::{MAX_CQES, MAX_CQS, MAX_MESSAGE, MAX_QPS, MAX_READ_DEPTH},
+    adapter::{MAX_CQES, MAX_CQS, MAX_QPS, MAX_READ_DEPTH},
     bindings::{self, ib_device},
 };
 
@@ -65,12 +65,12 @@ unsafe extern "C" fn query_device(
 ///
 /// The [callbacks' contract](crate::verbs).
 unsafe extern "C" fn query_port(
-    _ib: *mut ib_device,
+    ib: *mut ib_device,
     _port: u32,
     attr: *mut bindings::ib_port_attr,
 ) -> c_int {
     // SAFETY: By the callbacks' contract.
-    let attr = unsafe { &mut *attr };
+    let (profile, attr) = unsafe { (adapter(ib).profile, &mut *attr) };
     attr.state = bindings::IB_PORT_ACTIVE;
     attr.phys_state = bindings::IB_PORT_PHYS_STATE_LINK_UP as u8;
     attr.max_mtu = bindings::IB_MTU_4096;
@@ -78,7 +78,7 @@ unsafe extern "C" fn query_port(
     attr.active_width = bindings::IB_WIDTH_4X as u8;
     attr.active_speed = bindings::IB_SPEED_EDR as u16;
     attr.gid_tbl_len = 1;
-    attr.max_msg_sz = MAX_MESSAGE;
+    attr.max_msg_sz = profile.max_message;
     0
 }
 

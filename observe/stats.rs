@@ -2,7 +2,7 @@
 
 //! Per-CPU counters, shown in `/sys/kernel/debug/rdma_rw_rs/stats`.
 
-use crate::{bindings, prelude::*};
+use crate::{bindings, prelude::*, verbs::BlockCache};
 use kernel::{
     debugfs, fmt,
     sync::atomic::{Atomic, Relaxed},
@@ -48,10 +48,12 @@ static_assert!(ALL.len() <= bindings::RS_COUNTER_SLOTS as usize);
 /// Adds one, or an amount, to a [`Counter`]. Safe in any context.
 macro_rules! count {
     ($counter:ident) => {
-        $crate::stats::count!($counter, 1)
+        $crate::observe::stats::count!($counter, 1)
     };
     ($counter:ident, $amount:expr) => {
-        $crate::stats::add::<{ $crate::stats::Counter::$counter as usize }>($amount)
+        $crate::observe::stats::add::<{ $crate::observe::stats::Counter::$counter as usize }>(
+            $amount,
+        )
     };
 }
 pub(crate) use count;
@@ -96,8 +98,8 @@ impl Strategy {
 #[inline(always)]
 pub(crate) fn add<const SLOT: usize>(amount: u64) {
     const { assert!(SLOT < bindings::RS_COUNTER_SLOTS as usize) };
-    // SAFETY: The slot exists. This is one instruction, which no interrupt can split, on the copy
-    // that `gs` selects.
+    // SAFETY: The assertion keeps the slot inside `rs_counters`, to which Rust holds no reference.
+    // `gs` selects this CPU's copy, and no interrupt can split one instruction.
     #[cfg(all(CONFIG_X86_64, CONFIG_SMP, not(CONFIG_UML)))]
     unsafe {
         core::arch::asm!(
@@ -105,7 +107,7 @@ pub(crate) fn add<const SLOT: usize>(amount: u64) {
             counters = sym bindings::rs_counters,
             slot = const SLOT,
             amount = in(reg) amount,
-            options(nostack, nomem),
+            options(nostack),
         );
     }
     // SAFETY: The slot exists.
@@ -169,6 +171,7 @@ impl debugfs::Writer for Stats {
             // `mrs_in_use` dips below zero if a sum sees an MR's return and misses its taking.
             writeln!(f, "{name} {}", (sum as i64).max(0))
         })?;
-        writeln!(f, "qp_mrs_peak {}", QP_MRS_PEAK.load(Relaxed))
+        writeln!(f, "qp_mrs_peak {}", QP_MRS_PEAK.load(Relaxed))?;
+        writeln!(f, "cache_size {}", BlockCache::bytes())
     }
 }

@@ -9,7 +9,7 @@ mod linux_7_2;
 pub(crate) use linux_7_2::codes;
 #[cfg(linux_7_2)]
 pub(crate) use linux_7_2::{
-    bvec_offset, new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard, DMA_FROM_DEVICE, DMA_TO_DEVICE,
+    bvec_offset, direction_number, direction_of, new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard,
 };
 
 #[cfg(not(linux_7_2))]
@@ -21,8 +21,15 @@ mod current {
 
     pub(crate) use kernel::sync::{new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard};
 
-    pub(crate) const DMA_TO_DEVICE: dma_data_direction = dma_data_direction::DMA_TO_DEVICE;
-    pub(crate) const DMA_FROM_DEVICE: dma_data_direction = dma_data_direction::DMA_FROM_DEVICE;
+    #[inline(always)]
+    pub(crate) fn direction_number(direction: dma_data_direction) -> u32 {
+        direction.0 as u32
+    }
+
+    #[inline(always)]
+    pub(crate) fn direction_of(number: u8) -> dma_data_direction {
+        dma_data_direction(number.into())
+    }
 
     /// How far the iterator is into its current entry.
     #[inline(always)]

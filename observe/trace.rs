@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The tracepoints of `trace/events.h`. All are safe in any context.
+//! The tracepoints of `events.h`. All are safe in any context.
 //!
 //! Hot paths ask [`enabled`] first, and work out an event's fields only then.
 
+use super::stats::Strategy;
 use crate::{
     bindings,
     prelude::*,
-    stats::Strategy,
     verbs::{Direction, Mr, Qp},
 };
 

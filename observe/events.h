@@ -127,6 +127,6 @@ TRACE_EVENT_FN(rs_mr_invalidate,
 #endif /* RDMA_RW_RS_TRACE_EVENTS_H */
 
 #undef TRACE_INCLUDE_PATH
-#define TRACE_INCLUDE_PATH trace
+#define TRACE_INCLUDE_PATH observe
 #define TRACE_INCLUDE_FILE events
 #include <trace/define_trace.h>

@@ -8,8 +8,15 @@ use kernel::{
     sync::lock::{spinlock::SpinLockBackend, Backend, Guard, Lock},
 };
 
-pub(crate) const DMA_TO_DEVICE: dma_data_direction = bindings::dma_data_direction_DMA_TO_DEVICE;
-pub(crate) const DMA_FROM_DEVICE: dma_data_direction = bindings::dma_data_direction_DMA_FROM_DEVICE;
+#[inline(always)]
+pub(crate) fn direction_number(direction: dma_data_direction) -> u32 {
+    direction
+}
+
+#[inline(always)]
+pub(crate) fn direction_of(number: u8) -> dma_data_direction {
+    number.into()
+}
 
 #[inline(always)]
 pub(crate) fn bvec_offset(iter: &bvec_iter) -> u32 {
@@ -59,7 +66,7 @@ unsafe impl Backend for IrqSave {
     type GuardState = c_ulong;
 
     unsafe fn init(lock: *mut spinlock_t, name: *const c_char, key: *mut lock_class_key) {
-        // SAFETY: The same requirements.
+        // SAFETY: The lock is valid for writes, and the name and key are static.
         unsafe { SpinLockBackend::init(lock, name, key) }
     }
 
@@ -79,7 +86,7 @@ unsafe impl Backend for IrqSave {
     }
 
     unsafe fn assert_is_held(lock: *mut spinlock_t) {
-        // SAFETY: The same requirements.
+        // SAFETY: The lock is initialised.
         unsafe { SpinLockBackend::assert_is_held(lock) }
     }
 }

@@ -1,0 +1,131 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a caller asks for, and the work requests that say so to the device.
+
+use super::{
+    plan::{self, Policy},
+    provision,
+};
+use crate::{
+    bindings::{self, ib_cqe, ib_rdma_wr, ib_send_wr, ib_sge},
+    prelude::*,
+    verbs::{Direction, Port, Qp},
+};
+use core::{num::NonZeroU32, ptr};
+
+/// The remote side of a transfer.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    /// READ or WRITE.
+    pub direction: Direction,
+    /// Where the transfer starts in the peer's memory.
+    pub remote_addr: u64,
+    /// The peer's key for that memory.
+    pub rkey: u32,
+    /// Whether to use MRs even where the device can do without. The QP must have a pool, and
+    /// all its requests must agree.
+    pub force_mr: bool,
+}
+
+impl Request {
+    /// A request that follows ib_core's `force_mr`.
+    #[inline]
+    pub fn new(direction: Direction, remote_addr: u64, rkey: u32) -> Self {
+        Self {
+            direction,
+            remote_addr,
+            rkey,
+            force_mr: provision::ib_core_forces_mr(),
+        }
+    }
+
+    /// The READ or WRITE for the part of the transfer that starts `offset` bytes in.
+    #[inline(always)]
+    pub(super) fn wr(&self, offset: u32, sges: *mut ib_sge, count: u32) -> ib_rdma_wr {
+        let opcode = match self.direction {
+            Direction::Read => bindings::IB_WR_RDMA_READ,
+            Direction::Write => bindings::IB_WR_RDMA_WRITE,
+        };
+        ib_rdma_wr {
+            wr: ib_send_wr {
+                sg_list: sges,
+                num_sge: count as c_int,
+                ..unsignalled(opcode)
+            },
+            // `plan::max_bytes_at` keeps this from wrapping.
+            remote_addr: self.remote_addr.wrapping_add(offset.into()),
+            rkey: self.rkey,
+        }
+    }
+}
+
+/// A request, on a port that exists and a QP that has SGEs for it.
+#[derive(Clone, Copy)]
+pub(super) struct Checked<'a> {
+    pub(super) qp: &'a Qp,
+    pub(super) port: Port<'a>,
+    pub(super) request: Request,
+    pub(super) max_sge: NonZeroU32,
+}
+
+impl<'a> Checked<'a> {
+    #[inline(always)]
+    pub(super) fn new(qp: &'a Qp, port: u32, request: Request) -> Option<Self> {
+        Some(Self {
+            qp,
+            port: qp.device().port(port).ok()?,
+            request,
+            max_sge: NonZeroU32::new(qp.max_sge(request.direction))?,
+        })
+    }
+
+    pub(super) fn is_read(&self) -> bool {
+        self.request.direction == Direction::Read
+    }
+
+    pub(super) fn policy(&self) -> Policy {
+        provision::policy(self.port, self.request.force_mr)
+    }
+
+    pub(super) fn requires_mr(&self) -> bool {
+        self.policy().requires_mr(self.is_read())
+    }
+
+    pub(super) fn mr_depth(&self) -> u32 {
+        provision::mr_depth(self.port.device(), self.qp.has_integrity())
+    }
+
+    pub(super) fn max_bytes(&self) -> u32 {
+        plan::max_bytes_at(self.request.remote_addr)
+    }
+}
+
+/// A work request with every field set. It has no `ib_cqe`, so ib_core passes over it if it is
+/// flushed.
+#[inline(always)]
+pub(super) fn unsignalled(opcode: bindings::ib_wr_opcode) -> ib_send_wr {
+    // SAFETY: The structure holds only integers and raw pointers.
+    let zeroed = unsafe { core::mem::zeroed() };
+    ib_send_wr { opcode, ..zeroed }
+}
+
+/// The key that a work request invalidates.
+pub(super) fn invalidated_key(wr: &mut ib_send_wr) -> &mut u32 {
+    // SAFETY: Every member of the union is a 32-bit integer.
+    unsafe { wr.ex.invalidate_rkey.as_mut() }
+}
+
+/// Ends a chain with `next` or, if that is null, with a completion for `cqe`. Nothing remains of
+/// an earlier ending.
+#[inline(always)]
+pub(super) fn end_chain(last: &mut ib_send_wr, cqe: *mut ib_cqe, next: *mut ib_send_wr) {
+    last.next = next;
+    // SAFETY: The members of the union are a pointer and an integer that is at least as large.
+    let wr_cqe = unsafe { last.__bindgen_anon_1.wr_cqe.as_mut() };
+    (*wr_cqe, last.send_flags) = if next.is_null() {
+        (cqe, bindings::IB_SEND_SIGNALED as c_int)
+    } else {
+        (ptr::null_mut(), 0)
+    };
+}

@@ -1,0 +1,137 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The inline functions of `<linux/scatterlist.h>`, without a call into C for each entry.
+
+use crate::bindings::{self, page, scatterlist};
+use core::{marker::PhantomData, ptr::NonNull};
+
+const CHAIN: usize = bindings::SG_CHAIN as usize;
+const END: usize = bindings::SG_END as usize;
+
+/// A walk over the first entries of a list, which may be chained.
+///
+/// # Invariants
+///
+/// Unless `left` is zero, `next` is an entry or a link of a list that is valid for `'a`, up to
+/// its end mark or for `left` entries, whichever comes first.
+#[derive(Clone, Copy)]
+pub(crate) struct Entries<'a> {
+    next: *mut scatterlist,
+    left: usize,
+    _list: PhantomData<&'a mut scatterlist>,
+}
+
+impl Entries<'_> {
+    /// # Safety
+    ///
+    /// The arguments must meet the type invariant.
+    #[inline]
+    pub(crate) unsafe fn new(head: *mut scatterlist, count: usize) -> Self {
+        Self {
+            next: head,
+            left: count,
+            _list: PhantomData,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.left
+    }
+
+    /// Takes `count` entries off, or all.
+    ///
+    /// # Safety
+    ///
+    /// The list must not be chained.
+    #[inline]
+    pub(crate) unsafe fn skip_unchained(&mut self, count: usize) {
+        (self.next, self.left) = (
+            self.next.wrapping_add(count),
+            self.left.saturating_sub(count),
+        );
+    }
+
+    /// The first entry, or a link to it.
+    #[inline]
+    pub(crate) fn head(&self) -> *mut scatterlist {
+        self.next
+    }
+
+    /// Takes the first entry off. `None` if none is left, or the list ends before its count says.
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) -> Option<NonNull<scatterlist>> {
+        self.pop_with_page().map(|(entry, _)| entry)
+    }
+
+    /// Like [`Self::pop`], with the entry's page.
+    #[inline(always)]
+    pub(crate) fn pop_with_page(&mut self) -> Option<(NonNull<scatterlist>, *mut page)> {
+        let left = self.left.checked_sub(1)?;
+        // SAFETY: An entry is due, so this slot exists.
+        let mut link = unsafe { (*self.next).page_link };
+        if link & (CHAIN | END) != 0 {
+            rarely();
+            if link & CHAIN != 0 {
+                self.next = (link & !(CHAIN | END)) as *mut scatterlist;
+                // SAFETY: A link leads to an entry.
+                link = unsafe { (*self.next).page_link };
+            }
+            if link & END != 0 && left != 0 {
+                return None;
+            }
+            link &= !(CHAIN | END);
+        }
+        // SAFETY: An entry is not null.
+        let entry = unsafe { NonNull::new_unchecked(self.next) };
+        // INVARIANT: If entries are left, this one has no end mark.
+        (self.next, self.left) = (self.next.wrapping_add(1), left);
+        Some((entry, link as *mut page))
+    }
+}
+
+/// Keeps the path that calls it out of a loop's straight line.
+#[cold]
+#[inline]
+pub(crate) fn rarely() {}
+
+/// An entry that is not the last, whose DMA range starts at `address`.
+#[inline(always)]
+pub(crate) fn entry(page: *mut page, offset: u32, length: u32, address: u64) -> scatterlist {
+    let mut entry = scatterlist {
+        page_link: page as usize,
+        offset,
+        length,
+        ..Default::default()
+    };
+    set_dma_range(&mut entry, (address, length));
+    entry
+}
+
+#[inline]
+pub(crate) fn mark_end(entry: &mut scatterlist) {
+    entry.page_link |= END;
+}
+
+#[inline]
+pub(crate) fn page(entry: &scatterlist) -> *mut page {
+    (entry.page_link & !(CHAIN | END)) as *mut page
+}
+
+/// `sg_dma_address()` and `sg_dma_len()`.
+#[inline]
+pub(crate) fn dma_range(entry: &scatterlist) -> (u64, u32) {
+    #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]
+    return (entry.dma_address, entry.dma_length);
+    #[cfg(not(CONFIG_NEED_SG_DMA_LENGTH))]
+    (entry.dma_address, entry.length)
+}
+
+#[inline]
+pub(crate) fn set_dma_range(entry: &mut scatterlist, (address, len): (u64, u32)) {
+    #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]
+    let field = &mut entry.dma_length;
+    #[cfg(not(CONFIG_NEED_SG_DMA_LENGTH))]
+    let field = &mut entry.length;
+    (*field, entry.dma_address) = (len, address);
+}
