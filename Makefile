@@ -24,7 +24,7 @@ clean: ## Remove build/, dist/ and rust-project.json
 	rm -rf $(CURDIR)/build $(CURDIR)/dist $(CURDIR)/rust-project.json
 
 demo: ## Run NVMe-oF, the FRWR round trip and an NFS copy on the library, in a guest
-	@scripts/vm -- scripts/guest/demo
+	@scripts/vm --iommu -- scripts/guest/demo
 
 test: ## Run the tests, or those in ONLY=suite; JOBS=N runs N guests at a time
 	@scripts/run-tests $(if $(JOBS),--jobs $(JOBS)) $(ONLY)
