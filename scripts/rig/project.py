@@ -6,7 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from admin import rebind
+from lib.admin import rebind
 
 from . import root
 from .cache import CACHE, CHECKOUT, digest, fresh_directory, locked

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from frwr_lib import FrwrError, mount
-from frwr_lib.device import Session
+from lib.frwr import FrwrError, mount
+from lib.frwr.device import Session
 
 from . import wait_until
 from .ledger import ACKNOWLEDGED, ATTEMPTED, READ_ONLY, VERIFIED, WRONG, Ledger, content

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from frwr_lib.device import Session
+from lib.frwr.device import Session
 
 from . import numbers_in, shell, wait_until
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from frwr_lib.device import Session
+from lib.frwr.device import Session
 
 from . import DEBUG, scripted, shell, troubles
 from .sites import LOCAL, ON_THE_WIRE

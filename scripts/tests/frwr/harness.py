@@ -12,7 +12,7 @@ from pathlib import Path
 
 from support.tap import expect
 
-from frwr_lib import device, mount, process
+from lib.frwr import device, mount, process
 
 MIB = 1 << 20
 EXPORT = Path("/srv/export")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from support.tap import check, expect
 
-from frwr_lib.terminal import Progress
+from lib.frwr.terminal import Progress
 from stress import shell, wait_until
 
 from .harness import EXPORT, MIB, SIW, data, fork, frwr, session, status_of

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from support.tap import check, expect
 
-from frwr_lib import mount
+from lib.frwr import mount
 from stress import shell, wait_until
 from stress.scripted import STRICT
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from . import AdminError
 
 CONSUMERS = ("nvmet-rdma", "nvme-rdma", "rpcrdma", "ib_isert", "ib_srpt", "smbdirect")
-_HEADER = Path(__file__).resolve().parents[2] / "include/rdma_rw_rs.h"
+_HEADER = Path(__file__).resolve().parents[3] / "include/rdma_rw_rs.h"
 _FAMILY = re.compile(r"rdma_rw_|ib_mr_pool_")
 _SIGNATURE_MARK = b"~Module signature appended~\n"
 _SIGNATURE_INFO = struct.Struct(">8xI")
