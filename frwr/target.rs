@@ -79,15 +79,20 @@ impl File {
         let set = |rpc: &mut Transport, mode| {
             perform(rpc, &self.handle, Call::SetAttr { uid, gid, mode })
         };
-        match set(rpc, mode & OWNER) {
-            Err(EPERM) => return Err(EOWNERDEAD),
-            result => result?,
+        if (self.attributes.uid, self.attributes.gid) != (uid, gid) {
+            match set(rpc, mode & OWNER) {
+                Err(EPERM) => return Err(EOWNERDEAD),
+                result => result?,
+            }
         }
         // These bits mask an ACL, so without them there is none that counts.
         if mode & GROUP != 0 {
             self.copy_acl(rpc, old)?;
         }
-        set(rpc, mode & EVERYONE)
+        if mode & EVERYONE != mode & OWNER {
+            set(rpc, mode & EVERYONE)?;
+        }
+        Ok(())
     }
 
     /// That also removes the entries which the new file has inherited from its directory.
