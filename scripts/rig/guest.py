@@ -21,6 +21,7 @@ from .watchdog import Watchdog
 
 _GUEST_SCRIPTS = CHECKOUT / "scripts/guest"
 _RUNS = CACHE / "runs"
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _KEEP_RUNS_SECONDS = 3 * 24 * 3600
 # QEMU runs and counts a string instruction byte by byte, so the kernel should not prefer them.
 _EMULATED_CPU = "max,-erms,-fsrm,-fsrs"
@@ -134,8 +135,21 @@ def _kvm_works(kernel: kernels.Kernel) -> bool:
         )
         answer.write_text("yes" if b"Unable to mount root" in result.stdout else "no")
 
-    step(answer, Path("/proc/sys/kernel/random/boot_id").read_text(), "Trying KVM", probe)
+    step(answer, _BOOT_ID.read_text(), "Trying KVM", probe)
     return answer.read_text() == "yes"
+
+
+def _tsc_khz() -> int:
+    """A guest that measures this on a busy host can be wrong thirtyfold, and so is its clock."""
+    answer = CACHE / "tsc-khz"
+
+    def measure() -> None:
+        script = 'gcc -o /tmp/measure "$1" && /tmp/measure >"$2"'
+        argv = ["sh", "-c", script, "-", str(CHECKOUT / "scripts/rig/tsc_khz.c")]
+        root.run("tsc", [*argv, root.inside(answer)], CACHE / "logs/tsc.log", shares=[CHECKOUT])
+
+    step(answer, _BOOT_ID.read_text(), "Measuring the host's clock", measure)
+    return int(answer.read_text())
 
 
 def _machine(kernel: kernels.Kernel, accelerator: Sequence[str]) -> list[str]:
@@ -158,14 +172,15 @@ def _qemu(
     variation: Variation,
 ) -> list[str]:
     kernel = build.kernel
+    parameters = "console=ttyS0 loglevel=5 printk.devkmsg=on no_timer_check"
     if options.icount:
         accelerator = ["-accel", "tcg", "-icount", "shift=0,sleep=off", "-cpu", _EMULATED_CPU]
     elif _kvm_works(kernel):
         accelerator = ["-accel", "kvm", "-smp", "2"]
     else:
         accelerator = ["-accel", "tcg", "-smp", "2", "-cpu", f"{_EMULATED_CPU},la57=off"]
+        parameters += f" tsc_early_khz={_tsc_khz()}"
     argv = _machine(kernel, accelerator)
-    parameters = "console=ttyS0 loglevel=5 printk.devkmsg=on no_timer_check"
     # The clocksource watchdog spins until the other CPU answers, which one in stop_machine() does
     # not. Early in a boot its time-out counts jiffies, and those then stand still.
     parameters += " tsc=nowatchdog"
