@@ -70,6 +70,7 @@ use core::{
     mem::ManuallyDrop,
     ptr::{self, NonNull},
 };
+use direct::Multi;
 use init::Init;
 use kernel::{
     sync::atomic::{Atomic, Relaxed},
@@ -265,10 +266,8 @@ impl RawCtx {
     ) -> Option<NonNull<ib_send_wr>> {
         let kind = self.kind()?;
         // SAFETY: The context is live, so the field is set.
-        if kind == Kind::Registered
-            || unsafe { (*self.state()).held.mapping.needs_sync() }
-            || trace::enabled()
-        {
+        let needs_sync = unsafe { (*self.state()).held.mapping.needs_sync() };
+        if kind == Kind::Registered || needs_sync || trace::enabled() {
             // SAFETY: It is live and of this kind, no post is running, and the QP exists.
             return unsafe { self.arm_slowly(kind, posting, cqe, next) };
         }
@@ -290,7 +289,7 @@ impl RawCtx {
         let (first, last) = unsafe {
             let wrs = &raw mut (*self.state()).wrs;
             match kind {
-                Kind::Multi => ((&(*wrs).multi).first, (&(*wrs).multi).last),
+                Kind::Multi => (*wrs.cast::<Multi>()).ends(),
                 _ => (wrs.cast(), wrs.cast()),
             }
         };

@@ -42,12 +42,16 @@ impl Single {
 ///
 /// `first` and `last` are the ends of a chain, whose memory `_block` or the context's mapping keeps.
 pub(super) struct Multi {
-    pub(super) first: *mut ib_send_wr,
-    pub(super) last: *mut ib_send_wr,
+    first: *mut ib_send_wr,
+    last: *mut ib_send_wr,
     _block: Option<Block>,
 }
 
 impl Multi {
+    pub(super) fn ends(&self) -> (*mut ib_send_wr, *mut ib_send_wr) {
+        (self.first, self.last)
+    }
+
     /// The bytes that `sges` SGEs take, with their work requests after them.
     #[inline(always)]
     pub(super) fn size(checked: &Checked<'_>, sges: usize) -> usize {

@@ -107,13 +107,11 @@ impl<'a> Init<'a> {
     /// Otherwise it holds nothing, and returns `None`.
     #[inline(always)]
     fn in_place<S: Source>(&self, first: Segment, rest: S) -> Option<Result<u32>> {
-        let (checked, entries) = (&self.checked, rest.entries().wrapping_add(1));
-        let dma = checked.port.device().dma();
-        let method = Method::for_list(dma);
-        match method {
-            Method::EachSge if self.mr_pays_past::<S>(entries).is_some() => return None,
-            Method::EachSge | Method::Iova => (),
-            Method::Scatterlist => return None,
+        let (checked, dma) = (&self.checked, self.checked.port.device().dma());
+        let method = Some(Method::for_list(dma)).filter(|&method| method != Method::Scatterlist)?;
+        let entries = rest.entries().wrapping_add(1);
+        if method == Method::EachSge && self.mr_pays_past::<S>(entries).is_some() {
+            return None;
         }
 
         let Ok(block) = Block::new(Multi::size(checked, entries)) else {
@@ -149,10 +147,8 @@ impl<'a> Init<'a> {
                 stats::count!(IovaMappings);
             }
             // SAFETY: The block starts with that SGE.
-            return Some(Ok(self.single(
-                (unsafe { (*sges).addr }, bytes),
-                Held::new(mapping, block, false),
-            )));
+            let range = (unsafe { (*sges).addr }, bytes);
+            return Some(Ok(self.single(range, Held::new(mapping, block, false))));
         }
         let (sges, wrs) = (
             ptr::slice_from_raw_parts_mut(sges, count),
@@ -174,7 +170,14 @@ impl<'a> Init<'a> {
         let (checked, entries) = (&self.checked, rest.entries().wrapping_add(1));
         let (device, direction) = (checked.port.device(), checked.request.direction);
         // SAFETY: The device may use the memory, by the type invariant.
-        let mut list = unsafe { List::map(device, (first, rest), checked.max_bytes(), direction)? };
+        let mut list = unsafe {
+            List::map(
+                device,
+                (first, rest),
+                checked.request.remote_addr,
+                direction,
+            )?
+        };
         if S::IS_BVECS && list.entries() > 1 && list.is_behind_iommu() {
             match list.ranges() {
                 [_] => stats::count!(IovaMappings),
@@ -235,7 +238,7 @@ impl<'a> Init<'a> {
 
     /// Also joins what was kept apart for mapping, and keeps each work request within the
     /// device's longest message.
-    #[inline(never)]
+    #[inline(always)]
     fn copy_to_sges(&self, list: List<'_>) -> Result<u32> {
         let (checked, bytes, device) = (&self.checked, list.bytes(), self.checked.port.device());
         let mut max_len = device.dma().map_or(u32::MAX, |dma| dma.max_segment());

@@ -8,6 +8,7 @@
 use super::{
     mapping::{Held, Mapping},
     merge::{self, Merged},
+    plan,
     source::{Segment, Source},
 };
 use crate::{
@@ -43,7 +44,7 @@ pub(super) struct List<'a> {
 }
 
 impl<'a> List<'a> {
-    /// Fails with `EMSGSIZE`, before it maps anything, for more than `max_bytes`. Sleeps.
+    /// Fails with `EMSGSIZE`, before it maps anything, for more bytes than fit at `remote_addr`. Sleeps.
     ///
     /// # Safety
     ///
@@ -52,7 +53,7 @@ impl<'a> List<'a> {
     pub(super) unsafe fn map<S: Source>(
         device: &'a Device,
         segments: (Segment, S),
-        max_bytes: u32,
+        remote_addr: u64,
         direction: Direction,
     ) -> Result<Self> {
         let dma = device.dma();
@@ -71,10 +72,10 @@ impl<'a> List<'a> {
                 None => copy(segments.clone(), dma, slots)?,
             }
         };
-        if bytes > max_bytes.into() {
-            return Err(EMSGSIZE);
-        }
-        let bytes = bytes as u32;
+        let bytes = u32::try_from(bytes)
+            .ok()
+            .filter(|&bytes| plan::fits(remote_addr, bytes))
+            .ok_or(EMSGSIZE)?;
 
         // A page is within any device's limits.
         if let Some(dma) = dma.filter(|_| !single_pages) {
@@ -165,11 +166,8 @@ impl<'a> List<'a> {
     pub(super) fn into_held(self, keep_block: bool) -> Held {
         let this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped, so the block has one owner.
-        Held::new(
-            this.mapping,
-            unsafe { (&raw const this.block).read() },
-            keep_block,
-        )
+        let block = unsafe { (&raw const this.block).read() };
+        Held::new(this.mapping, block, keep_block)
     }
 }
 
@@ -217,10 +215,9 @@ unsafe fn copy<S: Source>(
     dma: Option<&DmaDevice>,
     slots: *mut scatterlist,
 ) -> Result<Merged> {
+    let how = (AddressSpace::of(dma), 0);
     // SAFETY: There is a slot for each entry.
-    let merged =
-        unsafe { merge::merge::<S, _, false>(segments, (AddressSpace::of(dma), 0), slots) }
-            .ok_or(EINVAL)?;
+    let merged = unsafe { merge::merge::<S, _, false>(segments, how, slots) }.ok_or(EINVAL)?;
     // SAFETY: `merge` wrote that many, from segments, whose pages are valid.
     let is_peer = |index| unsafe { page::is_peer_to_peer(sg::page(&*slots.add(index))) };
     if dma.is_none() && (0..merged.ranges).any(is_peer) {

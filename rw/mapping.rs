@@ -23,6 +23,7 @@ use crate::{
     },
 };
 use core::{
+    mem::offset_of,
     ptr::{self, NonNull},
     slice,
 };
@@ -43,10 +44,12 @@ pub(super) enum Method {
 
 #[repr(C)]
 struct Run {
-    sge: ib_sge,
+    /// Where an SGE has its address.
+    address: u64,
     iova: Iova,
 }
 
+static_assert!(offset_of!(ib_sge, addr) == offset_of!(Run, address));
 static_assert!(size_of::<Run>() <= Block::MIN_BYTES);
 
 impl Method {
@@ -144,7 +147,8 @@ impl Mapping {
         ))
     }
 
-    /// Maps the `count` SGEs at the start of `block` in place, and returns how many are left.
+    /// Maps the `count` SGEs at the start of `block` in place, and returns how many are left. If
+    /// that is one, only its address is to be read.
     /// `None` if they are better off as a scatterlist, which also gives a precise error.
     ///
     /// # Safety
@@ -171,23 +175,21 @@ impl Mapping {
             return Some((unsafe { Self::of_each(dma, sges, direction)? }, count));
         }
 
-        let lkey = sges.first().filter(|_| merge::line_up(sges))?.lkey;
-        let run = block.as_ptr::<Run>();
-        // SAFETY: The device may use the ranges, and they line up.
-        let mut iova = unsafe { Iova::map(dma, sges, bytes, direction)? };
-        // A run cannot be synced. This was the device's first bounce, which changes its route.
-        if dma.may_need_sync() {
-            // SAFETY: The run is live, and no work request names it.
-            unsafe { iova.unmap(dma, direction) };
+        if !merge::line_up(sges) {
             return None;
         }
-        let sge = ib_sge {
-            addr: iova.address(),
-            length: bytes,
-            lkey,
-        };
+        // SAFETY: The device may use the ranges, and they line up.
+        let iova = unsafe { Iova::map(dma, sges, bytes, direction)? };
+        let (run, address) = (block.as_ptr::<Run>(), iova.address());
         // SAFETY: Any block has room for a run.
-        unsafe { run.write(Run { sge, iova }) };
+        unsafe { run.write(Run { address, iova }) };
+        // A run cannot be synced. This was the device's first bounce, which changes its route.
+        if dma.may_need_sync() {
+            sg::rarely();
+            // SAFETY: The run is live, and no work request names it.
+            unsafe { (*run).iova.unmap(dma, direction) };
+            return None;
+        }
         Some((Self::new(dma, Duty::Unmap, Method::Iova, 1, direction), 1))
     }
 
@@ -253,9 +255,10 @@ impl Mapping {
         if self.direction == Direction::Read {
             return sges.iter().any(|sge| dma.needs_sync(sge.addr));
         }
-        // SAFETY: Each is the live mapping of a WRITE's source.
-        sges.iter()
-            .for_each(|sge| unsafe { dma.sync(sge.addr, sge.length) });
+        for sge in sges {
+            // SAFETY: It is the live mapping of a WRITE's source.
+            unsafe { dma.sync(sge.addr, sge.length) };
+        }
         false
     }
 

@@ -119,10 +119,15 @@ pub(super) unsafe fn merge<S: Source, T: Slot, const JOIN: bool>(
 /// Whether the ranges meet at page boundaries only.
 #[inline(always)]
 pub(super) fn line_up(ranges: &[ib_sge]) -> bool {
-    let end = |range: &ib_sge| range.addr.wrapping_add(range.length.into());
-    ranges
-        .windows(2)
-        .all(|pair| (end(&pair[0]) | pair[1].addr) % PAGE_SIZE as u64 == 0)
+    let end_of = |range: &ib_sge| range.addr.wrapping_add(range.length.into());
+    let mut end = ranges.first().map_or(0, end_of);
+    for range in ranges.get(1..).unwrap_or_default() {
+        if (end | range.addr) % PAGE_SIZE as u64 != 0 {
+            return false;
+        }
+        end = end_of(range);
+    }
+    true
 }
 
 /// The entries, with each that is longer than `max_len` cut at page boundaries. None has an end

@@ -2,7 +2,7 @@
 
 //! The strategy with an integrity MR, through which the device adds, checks or strips T10-PI.
 
-use super::{list::List, mr::Registered, plan::MAX_BYTES, request::Checked, source::SgList};
+use super::{list::List, mr::Registered, request::Checked, source::SgList};
 use crate::{
     bindings::{self, ib_sig_attrs},
     mr_pool::{MrLeases, MrPool},
@@ -19,7 +19,7 @@ pub(super) unsafe fn map<'a>(checked: &Checked<'a>, list: SgList<'_>) -> Result<
     let segments = list.split_first(0).ok_or(EINVAL)?;
     let (device, direction) = (checked.port.device(), checked.request.direction);
     // SAFETY: The device may use the memory, by this function's contract.
-    let list = unsafe { List::map(device, segments, MAX_BYTES, direction)? };
+    let list = unsafe { List::map(device, segments, 0, direction)? };
     if list.ranges().len() > checked.mr_depth() as usize {
         return Err(EMSGSIZE);
     }

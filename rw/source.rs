@@ -118,11 +118,9 @@ impl SgList<'_> {
     /// The next entry, which is a segment unless it is empty.
     #[inline(always)]
     fn pop(&mut self) -> Option<Segment> {
+        let (entry, page) = self.0.pop_with_page()?;
         // SAFETY: The list's entries are valid, and nothing changes them.
-        let (entry, page) = self
-            .0
-            .pop_with_page()
-            .map(|(entry, page)| (unsafe { entry.as_ref() }, page))?;
+        let entry = unsafe { entry.as_ref() };
         Some(Segment {
             page,
             offset: entry.offset,

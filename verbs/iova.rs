@@ -36,18 +36,22 @@ impl Iova {
             if !unsafe { bindings::dma_iova_try_alloc(device, &mut state, start, bytes as usize) } {
                 return None;
             }
-            let all = ranges.iter().all(|range| {
-                let len = range.length as usize;
+            let mut status = 0;
+            for range in ranges {
+                let (start, len) = (range.addr, range.length as usize);
                 // SAFETY: The run has room for the range, which starts on a page boundary in it
                 // unless it is the first.
-                let status = unsafe {
-                    bindings::dma_iova_link(device, &mut state, range.addr, linked, len, raw, 0)
+                status = unsafe {
+                    bindings::dma_iova_link(device, &mut state, start, linked, len, raw, 0)
                 };
-                linked = linked.wrapping_add(if status == 0 { len } else { 0 });
-                status == 0
-            });
+                if status != 0 {
+                    break;
+                }
+                linked = linked.wrapping_add(len);
+            }
             // SAFETY: That much of the run is linked.
-            if all && unsafe { bindings::dma_iova_sync(device, &mut state, 0, linked) } == 0 {
+            if status == 0 && unsafe { bindings::dma_iova_sync(device, &mut state, 0, linked) } == 0
+            {
                 return Some(Self { state, linked });
             }
             // SAFETY: The run is this device's, and nothing knows of it.

@@ -173,7 +173,9 @@ size_t rs_shim_stack_depth_sum(size_t stack)
 	size_t sum = 0;
 	int cpu;
 
-	for_each_possible_cpu(cpu)
+	for_each_possible_cpu(cpu) {
+		/* Only for statistics, so a stale depth will do. */
 		sum += data_race(per_cpu_ptr(stacks.stack + stack, cpu)->depth);
+	}
 	return sum;
 }

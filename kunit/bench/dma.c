@@ -27,6 +27,8 @@
 #define REMOTE_ADDR	0x10000
 #define NFS_OFFSET	1000
 
+#define API(rust, name)	((rust) ? rs_##name : name)
+
 static char *pci;
 module_param(pci, charp, 0);
 MODULE_PARM_DESC(pci, "A PCI function without a driver to map for; by default DMA is direct");
@@ -133,43 +135,59 @@ static int check_chain(const struct bench *b)
 }
 
 /*
- * Takes IN_FLIGHT contexts through their life with direct calls, as a consumer makes them.
- * With @check it returns what check_chain() makes of the last.
+ * Takes IN_FLIGHT contexts through their life. Inlined, so that the calls are direct, as a
+ * consumer makes them. With @check it returns what check_chain() makes of the last.
  */
-#define DEFINE_ROUND(name, init, post, destroy)						\
-static noinline int name(struct bench *b, bool check)					\
-{											\
-	struct ib_qp *qp = b->qp;							\
-	int i, ret = 0;									\
-											\
-	for (i = 0; i < IN_FLIGHT; i++) {						\
-		ret = init;								\
-		if (ret < 0)								\
-			break;								\
-		post(&b->ctx[i], qp, 1, &b->cqe, NULL);					\
-	}										\
-	if (unlikely(check) && ret >= 0)						\
-		ret = check_chain(b);							\
-	while (i--)									\
-		destroy;								\
-	return ret;									\
+static __always_inline int play(struct bench *b, bool check, bool rust, bool bvec)
+{
+	struct bvec_iter iter = { .bi_size = b->bytes };
+	struct ib_qp *qp = b->qp;
+	int i, ret = 0;
+
+	for (i = 0; i < IN_FLIGHT; i++) {
+		if (bvec)
+			ret = API(rust, rdma_rw_ctx_init_bvec)(&b->ctx[i], qp, 1, b->bvecs,
+							       b->entries, iter, REMOTE_ADDR, 1,
+							       b->dir);
+		else
+			ret = API(rust, rdma_rw_ctx_init)(&b->ctx[i], qp, 1, b->sg[i], b->entries,
+							  0, REMOTE_ADDR, 1, b->dir);
+		if (ret < 0)
+			break;
+		API(rust, rdma_rw_ctx_post)(&b->ctx[i], qp, 1, &b->cqe, NULL);
+	}
+	if (unlikely(check) && ret >= 0)
+		ret = check_chain(b);
+	while (i--) {
+		if (bvec)
+			API(rust, rdma_rw_ctx_destroy_bvec)(&b->ctx[i], qp, 1, b->bvecs, b->entries,
+							    b->dir);
+		else
+			API(rust, rdma_rw_ctx_destroy)(&b->ctx[i], qp, 1, b->sg[i], b->entries,
+						       b->dir);
+	}
+	return ret;
 }
 
-#define DEFINE_ROUNDS(name, p)								\
-DEFINE_ROUND(name##_sg,									\
-	     p##rdma_rw_ctx_init(&b->ctx[i], qp, 1, b->sg[i], b->entries, 0,		\
-				 REMOTE_ADDR, 1, b->dir),				\
-	     p##rdma_rw_ctx_post,							\
-	     p##rdma_rw_ctx_destroy(&b->ctx[i], qp, 1, b->sg[i], b->entries, b->dir))	\
-DEFINE_ROUND(name##_bvec,								\
-	     p##rdma_rw_ctx_init_bvec(&b->ctx[i], qp, 1, b->bvecs, b->entries,		\
-				      (struct bvec_iter){ .bi_size = b->bytes },	\
-				      REMOTE_ADDR, 1, b->dir),				\
-	     p##rdma_rw_ctx_post,							\
-	     p##rdma_rw_ctx_destroy_bvec(&b->ctx[i], qp, 1, b->bvecs, b->entries, b->dir))
+static noinline int c_sg(struct bench *b, bool check)
+{
+	return play(b, check, false, false);
+}
 
-DEFINE_ROUNDS(c, /* no prefix */)
-DEFINE_ROUNDS(rust, rs_)
+static noinline int c_bvec(struct bench *b, bool check)
+{
+	return play(b, check, false, true);
+}
+
+static noinline int rust_sg(struct bench *b, bool check)
+{
+	return play(b, check, true, false);
+}
+
+static noinline int rust_bvec(struct bench *b, bool check)
+{
+	return play(b, check, true, true);
+}
 
 struct events {
 	struct task_struct *task;

@@ -8,7 +8,7 @@ use super::{
     source::{Bvecs, Segment, SgList, Source},
 };
 use crate::{
-    bindings::{bio_vec, bvec_iter, ib_sge, scatterlist, SG_CHAIN, SG_END},
+    bindings::{bio_vec, bvec_iter, ib_sge, scatterlist, SG_CHAIN},
     mr_pool::loader::{Capacity, MappedList},
     prelude::*,
     verbs::{
@@ -187,7 +187,7 @@ fn chained(entries: &[scatterlist], per_array: usize) -> Vec<Vec<scatterlist>> {
     for chunk in entries.chunks(per_array).rev() {
         let mut array = chunk.to_vec();
         match arrays.last() {
-            None => array[chunk.len() - 1].page_link |= SG_END as usize,
+            None => sg::mark_end(&mut array[chunk.len() - 1]),
             Some(next) => array.push(scatterlist {
                 page_link: next.as_ptr() as usize | SG_CHAIN as usize,
                 ..scatterlist::default()

@@ -25,7 +25,9 @@ pub(crate) mod bindings {
     pub(crate) const SG_END: u32 = 2;
 
     /// Never read: a pointer to one is the address of its page.
-    pub struct page([u8; super::page::PAGE_SIZE]);
+    pub struct page {
+        _bytes: [u8; super::page::PAGE_SIZE],
+    }
 
     #[derive(Clone, Debug, Default, PartialEq)]
     pub struct scatterlist {

@@ -10,7 +10,7 @@ use kernel::{
 
 #[inline(always)]
 pub(crate) fn direction_number(direction: dma_data_direction) -> u32 {
-    direction
+    direction as u32
 }
 
 #[inline(always)]

@@ -129,10 +129,10 @@ impl Entries {
                 broken = Rule::Direction;
             }
         }
-        // SAFETY: Both take any address.
-        if self.open
-            && unsafe { bindings::strict_virt_addr_valid(bindings::strict_phys_to_virt(address)) }
-        {
+        // SAFETY: The conversion is arithmetic.
+        let memory = unsafe { bindings::strict_phys_to_virt(address) };
+        // SAFETY: The check takes any address.
+        if self.open && unsafe { bindings::strict_virt_addr_valid(memory) } {
             return Ok((address, PAGE_SIZE as u64 - address % PAGE_SIZE as u64));
         }
         Err(broken)
