@@ -5,6 +5,7 @@
 //! C code changes these objects concurrently, so a wrapper reads single fields through a raw
 //! pointer and never forms a reference to the whole structure.
 
+pub(crate) mod alloc;
 mod at_load;
 pub mod bindings;
 mod block;
@@ -14,13 +15,18 @@ pub(crate) mod compat;
 pub(crate) mod cq;
 mod device;
 pub(crate) mod dma;
+pub(crate) mod driver;
 pub(crate) mod iova;
 pub(crate) mod list;
+pub(crate) mod module;
 mod mr;
+pub(crate) mod net;
 pub(crate) mod page;
 pub(crate) mod pd;
 mod qp;
 pub(crate) mod sg;
+pub(crate) mod sleeper;
+pub(crate) mod workqueue;
 
 pub(crate) use at_load::AtLoad;
 pub(crate) use block::{Block, BlockCache};

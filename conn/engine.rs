@@ -2,73 +2,129 @@
 
 //! A connection's state machine. It runs under the connection's mutex, and never waits.
 //!
-//! A method that returns `Ok(None)` changed nothing, and is worth calling again after an event.
+//! Posting holds the mutex too, so a completion that comes before its post has returned is simply
+//! handled afterwards. This file has what follows a post; `post.rs` has what leads to one.
 
 use super::{
     chain::Chain,
-    exposure::{Exposure, Outcome, Phase},
+    config::Config,
     growth::Growth,
-    mapping::MappedMessage,
-    queues::{Cm, Pool, Queues},
-    receives::{Message, Receives},
-    shared::Shared,
-    slots::{Slots, Work},
+    limits::Limits,
+    operations::{Holder, Operations, Outcome},
+    queues::{Pool, Queues},
+    receives::Receives,
     tag::Tag,
-    transfer::Transfer,
-    Access, Buffer, Config, Limits, Region, Usage,
+    transfer::Layout,
+    waiters::{Line, Waiters},
 };
 use crate::{
     prelude::*,
-    rw::Request,
-    verbs::{cq::Completion, Direction},
+    verbs::{
+        alloc::Table,
+        cm::CmId,
+        cq::{Completion, CqHandler},
+    },
 };
 use core::mem;
 use kernel::sync::Arc;
 
+/// A connection's counters.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The size that the pool for READs and WRITEs has grown to.
+    pub transfer_mrs: u32,
+    /// The size that the pool for registrations has grown to.
+    pub registration_mrs: u32,
+    /// REG_MRs posted for registrations.
+    pub registered: u64,
+    /// LOCAL_INVs posted for registrations.
+    pub invalidated_locally: u64,
+    /// Keys that the peer invalidated.
+    pub invalidated_by_peer: u64,
+}
+
 /// # Invariants
 ///
-/// While anything in `slots` or `receives` is posted, it holds the connection's `Shared` alive
-/// through the CQ. So the engine is never dropped before [`Engine::release_memory`].
+/// While anything in `operations` or `receives` is posted, its mappings hold the CQ, and the CQ
+/// holds the engine's owner. So the engine is never dropped before [`Engine::release_memory`].
 pub(super) struct Engine {
-    /// `None` once the connection is being torn down.
+    /// `None` before the start, and once the QP is drained.
     pub(super) queues: Option<Arc<Queues>>,
-    limits: Limits,
-    max_message: usize,
-    max_transfer: usize,
-    force_mr: bool,
-    pub(super) slots: Slots,
-    receives: Receives,
-    chain: Chain,
-    /// The registrations that wait for a Send.
-    unposted: KVec<usize>,
-    pub(super) pools: [Growth; 2],
-    usage: Usage,
+    /// Whether the peer answers READs; `None` until the connection is established.
+    pub(super) peer_answers_reads: Option<bool>,
     /// Why nothing more may be posted.
     pub(super) fault: Option<Error>,
     /// `Some` once all memory is released, with whether any message or transfer was cut off.
-    ended: Option<bool>,
+    pub(super) ended: Option<bool>,
+    pub(super) operations: Operations,
+    pub(super) receives: Receives,
+    pub(super) pools: [Growth; 2],
+    pub(super) chain: Chain,
+    pub(super) layout: Layout,
+    /// The registrations, oldest first, and how many of the newest wait for a Send.
+    pub(super) registrations: Table<usize>,
+    pub(super) unposted: usize,
+    /// Registrations that are invalidated, and wait for the worker to prove their end.
+    pub(super) quiescing: Table<usize>,
+    pub(super) sends_posted: u64,
+    sends_completed: u64,
+    pub(super) usage: Usage,
+    /// Threads that wait to post, and to register. Neither kind holds the other up.
+    pub(super) lines: [Line; 2],
+    pub(super) receivers: Waiters,
+    pub(super) flushers: Waiters,
+    /// Whether room has come up since a callback's operation was last refused for want of it.
+    pub(super) room_since_refusal: Option<bool>,
+    pub(super) timer_is_due: bool,
+    pub(super) needs_worker: bool,
 }
 
 impl Engine {
-    /// Also returns how many events can wait for the engine at a time. Sleeps.
-    pub(super) fn new(
-        cm: &Arc<Cm>,
-        handler: Arc<Shared>,
+    pub(super) fn new() -> Result<Self> {
+        Ok(Self {
+            queues: None,
+            peer_answers_reads: None,
+            fault: None,
+            ended: None,
+            operations: Operations::default(),
+            receives: Receives::default(),
+            pools: Default::default(),
+            chain: Chain::default(),
+            layout: Layout::default(),
+            registrations: Table::new(),
+            unposted: 0,
+            quiescing: Table::new(),
+            sends_posted: 0,
+            sends_completed: 0,
+            usage: Usage::default(),
+            lines: [Line::new()?, Line::new()?],
+            receivers: Waiters::new()?,
+            flushers: Waiters::new()?,
+            room_since_refusal: None,
+            timer_is_due: false,
+            needs_worker: false,
+        })
+    }
+
+    /// Creates the QP and the pools, and posts the receives. Returns how many operations there can
+    /// be at a time. Call once. Sleeps.
+    pub(super) fn start(
+        &mut self,
+        cm: &Arc<CmId>,
+        handler: Arc<dyn CqHandler>,
         config: &Config<'_>,
         limits: Limits,
-    ) -> Result<(Self, usize)> {
-        let entries = config.check(&limits)? as usize;
-        let (receives, mrs) = (
-            config.receives as usize,
-            *config.registration_mrs.end() as usize,
-        );
-        let slots = config.send_queue as usize + mrs;
+        has_callbacks: bool,
+    ) -> Result<usize> {
+        let mrs = *config.registration_mrs.end() as usize;
+        let operations = config.send_queue as usize + mrs;
         let queues = Queues::new(
             cm,
             handler,
             config,
-            &limits,
-            Tag::count(slots.max(receives)),
+            limits,
+            operations.max(config.receives as usize),
         )?;
         let pooled = limits.mr_depth > 0 && limits.policy(config.force_mr).uses_mrs();
         let transfer_mrs = if pooled {
@@ -76,254 +132,172 @@ impl Engine {
         } else {
             &(0..=0)
         };
-        let engine = Self {
-            limits,
-            max_message: config.max_message,
-            max_transfer: config.max_transfer,
-            force_mr: config.force_mr,
-            slots: Slots::new(slots, config.send_queue)?,
-            receives: Receives::default(),
-            chain: Chain::with_capacity(mrs + 1)?,
-            unposted: KVec::new(),
-            pools: [
-                Growth::start(&queues, Pool::Transfers, transfer_mrs)?,
-                Growth::start(&queues, Pool::Registrations, &config.registration_mrs)?,
-            ],
-            queues: Some(queues),
-            usage: Usage::default(),
-            fault: None,
-            ended: None,
-        };
-        Ok((engine, entries + receives + slots))
-    }
-
-    /// Call once, when the engine is in its connection's state.
-    pub(super) fn post_receives(&mut self, count: u32) -> Result {
-        let queues = self.open()?;
+        self.operations = Operations::new(operations, config.send_queue);
+        self.chain = Chain::new(mrs)?;
+        self.quiescing = Table::with_capacity(operations, GFP_KERNEL)?;
+        self.pools = [
+            Growth::start(&queues, Pool::Transfers, transfer_mrs)?,
+            Growth::start(&queues, Pool::Registrations, &config.registration_mrs)?,
+        ];
+        self.note_pool_sizes();
+        let queues = self.queues.insert(queues);
         // SAFETY: By the type invariant, the ring stays until the QP is destroyed.
-        unsafe {
-            self.receives
-                .fill(&queues, count as usize, self.max_message)
-        }
+        unsafe { self.receives.fill(queues, config, has_callbacks)? };
+        Ok(operations)
     }
 
-    fn open(&self) -> Result<Arc<Queues>> {
-        let queues = self.queues.as_ref().filter(|_| self.fault.is_none());
-        queues.cloned().ok_or(ENOTCONN)
-    }
-
-    /// A failed post may have left a part of the chain running, which only teardown can stop.
-    fn check_post(&mut self, slot: usize, result: Result) -> Result {
-        result.inspect_err(|&error| {
-            self.slots.fail(slot, error);
-            self.fault.get_or_insert(error);
-        })
-    }
-
-    pub(super) fn send(&mut self, bytes: &[u8], invalidate: Option<u32>) -> Result<Option<()>> {
-        let queues = self.open()?;
-        if bytes.len() > self.max_message {
-            return Err(EMSGSIZE);
-        }
-        if invalidate.is_some() {
-            self.limits.require_fast_registration()?;
-        }
-        let Some(vacancy) = self.slots.vacancy(1) else {
-            return Ok(None);
-        };
-        let message = MappedMessage::outgoing(&queues.domain, bytes)?;
-        let mut sge = message.sge(queues.qp());
-        let carried = mem::take(&mut self.unposted);
-        self.chain.clear();
-        let built = carried.iter().try_for_each(|&slot| {
-            let exposure = self.slots.exposure(slot).ok_or(EINVAL)?;
-            self.usage.registered += exposure.register(&mut self.chain)? as u64;
-            Ok(())
-        });
-        let work = Work::Send {
-            _message: message,
-            carried,
-        };
-        let slot = self.slots.insert(vacancy, work, None);
-        let posted = built
-            .and_then(|()| self.chain.send(&mut sge, invalidate))
-            // SAFETY: The message and the MRs are in slots, which end only after this Send.
-            .and_then(|()| unsafe { self.chain.post(&queues, slot) });
-        self.check_post(slot, posted).map(Some)
-    }
-
-    pub(super) fn receive(&mut self) -> Result<Option<Message>> {
-        if !self.receives.has_message() {
-            return self.ended.map_or(Ok(None), |_| Err(ENOTCONN));
-        }
-        let Ok(queues) = self.open() else {
-            return Ok(self.receives.take().map(|(message, _)| message));
-        };
-        let replacement = MappedMessage::incoming(&queues.domain, self.max_message)?;
-        let (message, index) = self.receives.take().ok_or(EINVAL)?;
-        self.fault = self.receives.post(&queues, index, replacement).err();
-        Ok(Some(message))
-    }
-
-    /// Takes the buffer only if it returns a slot.
-    pub(super) fn transfer(
-        &mut self,
-        buffer: &mut Buffer,
-        direction: Direction,
-        region: Region,
-    ) -> Result<Option<usize>> {
-        let queues = self.open()?;
-        if buffer.len() > self.max_transfer.min(region.len as usize) {
-            return Err(EMSGSIZE);
-        }
-        if self.slots.vacancy(1).is_none() {
-            return Ok(None);
-        }
-        let mut request = Request::new(direction, region.addr, region.key);
-        request.force_mr = self.force_mr;
-        // SAFETY: The transfer is dropped in this function, or goes into a slot with the buffer.
-        let (transfer, wrs) = match unsafe { Transfer::new(&queues, buffer, request) } {
-            Err(shortage @ (EAGAIN | E2BIG)) => {
-                let mrs = self.limits.cost(buffer.len(), direction, self.force_mr).mrs;
-                let pool = &mut self.pools[Pool::Transfers as usize];
-                if shortage == E2BIG && pool.is_full_grown() {
-                    return Err(E2BIG);
-                }
-                return pool.ask_for(mrs as usize).map(|()| None);
-            }
-            result => result?,
-        };
-        if wrs > self.slots.queue_size {
-            return Err(E2BIG);
-        }
-        let Some(vacancy) = self.slots.vacancy(wrs) else {
-            return Ok(None);
-        };
-        let buffer = Some(mem::take(buffer));
-        let slot = self.slots.insert(vacancy, Work::Transfer(transfer), buffer);
-        if let Some(Work::Transfer(transfer)) = self.slots.work(slot) {
-            // SAFETY: The transfer is new, and its slot ends only as `post` requires.
-            let posted = unsafe { transfer.post(slot) };
-            // The handle reports the error, since the buffer cannot go back yet.
-            let _ = self.check_post(slot, posted);
-        }
-        Ok(Some(slot))
-    }
-
-    /// Takes the buffer only if it returns a slot.
-    pub(super) fn register(
-        &mut self,
-        buffer: &mut Buffer,
-        access: Access,
-    ) -> Result<Option<(usize, KVec<Region>)>> {
-        let queues = self.open()?;
-        self.limits.require_fast_registration()?;
-        self.unposted.reserve(1, GFP_KERNEL)?;
-        let Some(vacancy) = self.slots.vacancy(0) else {
-            return Ok(None);
-        };
-        let pool = &mut self.pools[Pool::Registrations as usize];
-        // SAFETY: The exposure goes into a slot with the buffer.
-        match unsafe { Exposure::prepare(&queues, buffer, access)? } {
-            Outcome::Short { needed, .. } if needed > pool.max as usize => Err(E2BIG),
-            Outcome::Short { missing, .. } => pool.ask_for(missing).map(|()| None),
-            Outcome::Ready(exposure, regions) => {
-                let buffer = Some(mem::take(buffer));
-                let slot = self.slots.insert(vacancy, Work::Exposure(exposure), buffer);
-                self.unposted.push_within_capacity(slot)?;
-                Ok(Some((slot, regions)))
-            }
-        }
-    }
-
-    /// Ends a registration, in the send queue entries that are set aside for its MRs.
-    pub(super) fn invalidate(&mut self, slot: usize) {
-        let queues = self.open();
-        let Some(exposure) = self.slots.exposure(slot).filter(|e| !e.ending) else {
-            return;
-        };
-        exposure.ending = true;
-        self.unposted.retain(|&mut unposted| unposted != slot);
-        self.chain.clear();
-        let posted = match (exposure.invalidate(&mut self.chain), queues) {
-            (Ok(0), _) => {
-                // SAFETY: Each key was never posted, or the peer invalidated it after its REG_MR.
-                return unsafe { self.slots.succeed(slot) };
-            }
-            (Ok(count), Ok(queues)) => {
-                self.usage.invalidated_locally += count as u64;
-                // SAFETY: The MRs are in the slot, which ends only after this chain.
-                unsafe { self.chain.post(&queues, slot) }
-            }
-            // Teardown will end it.
-            (Ok(_), Err(_)) => Ok(()),
-            (Err(error), _) => Err(error),
-        };
-        let _ = self.check_post(slot, posted);
-    }
-
-    /// Acts on a completion.
-    ///
     /// # Safety
     ///
-    /// It must come from the connection's CQ, in order and once.
+    /// The completion must come from the connection's CQ, in order and once.
     pub(super) unsafe fn complete(&mut self, completion: Completion) {
+        // SAFETY: The queues are the connection's, so it comes from their CQ.
+        self.with_queues(|engine, queues| unsafe { engine.complete_on(queues, completion) });
+    }
+
+    /// Lends out both the engine and its queues, which it lacks meanwhile.
+    #[inline(always)]
+    pub(super) fn with_queues<T>(
+        &mut self,
+        step: impl FnOnce(&mut Self, &Queues) -> T,
+    ) -> Option<T> {
+        let queues = self.queues.take()?;
+        let result = step(self, &queues);
+        self.queues = Some(queues);
+        Some(result)
+    }
+
+    /// # Safety
+    ///
+    /// The completion must come from the CQ of `queues`, in order and once.
+    unsafe fn complete_on(&mut self, queues: &Queues, completion: Completion) {
         match (Tag::from(completion.tag), completion.status) {
-            (Tag::Inner(slot) | Tag::Last(slot), Err(error)) => self.slots.fail(slot, error),
-            (Tag::Last(slot), Ok(())) => {
-                if let Some(Work::Send { carried, .. }) = self.slots.work(slot) {
-                    for registration in mem::take(carried) {
-                        if let Some(exposure) = self.slots.exposure(registration) {
-                            exposure.phase = Phase::Registered;
-                        }
-                    }
-                }
-                // SAFETY: The slot's whole chain has run. A registration's is its LOCAL_INVs,
-                // and an iWARP READ's ends with the invalidation of its sink.
-                unsafe { self.slots.succeed(slot) };
+            (Tag::Inner(index) | Tag::Last(index), Err(error)) => {
+                self.operations.fail(index, error)
             }
+            // SAFETY: Requests run in order, but for READs, which end a chain or are fenced.
+            (Tag::Last(index), Ok(())) => unsafe { self.chain_succeeded(queues, index) },
             (Tag::Receive(index), Ok(())) => {
-                if completion
-                    .invalidated
-                    .is_some_and(|key| !self.note_invalid(key))
-                {
+                let key = completion.arrival.invalidated;
+                if key.is_some_and(|key| !self.invalidated_by_peer(queues, key)) {
                     self.fault.get_or_insert(EPROTO);
                     return;
                 }
                 // SAFETY: The receive has succeeded.
-                unsafe {
-                    self.receives
-                        .complete(index, completion.len, completion.invalidated)
-                };
+                unsafe { self.receives.complete(index, completion.arrival) };
+                self.receivers.wake_one();
             }
             (Tag::Inner(_), Ok(())) | (Tag::Receive(_), Err(_)) => {}
         }
     }
 
+    /// # Safety
+    ///
+    /// Every request of the operation must have succeeded.
+    unsafe fn chain_succeeded(&mut self, queues: &Queues, index: usize) {
+        let Some(work) = self.operations.work(index) else {
+            return;
+        };
+        self.sends_completed = work.send.unwrap_or(self.sends_completed);
+        match work.keys.quiescence(queues) {
+            Some(needs) if needs.new_mr || needs.grace_period => {
+                if needs.new_mr {
+                    self.pools[Pool::Registrations as usize].retire(work.keys.retire(queues));
+                }
+                // There is room for every operation.
+                let _ = self.quiescing.push_within_capacity(index);
+                self.needs_worker = true;
+            }
+            // SAFETY: A registration's chain is its LOCAL_INVs, which are proof on this device. An
+            // iWARP READ's ends with the invalidation of its sink, by what also places the bytes.
+            _ => unsafe { self.finish(queues, index) },
+        }
+    }
+
+    /// Ends an operation with success, unless it has failed.
+    ///
+    /// # Safety
+    ///
+    /// The device must be done with it, and no access through its keys possible or under way.
+    pub(super) unsafe fn finish(&mut self, queues: &Queues, index: usize) {
+        let was_full = self.operations.is_full();
+        let Some(work) = self.operations.work(index) else {
+            return;
+        };
+        let was_registration = work.keys.quiescence(queues).is_some();
+        self.pools[Pool::Transfers as usize].give_back(work.transfer_mrs);
+        if was_registration {
+            self.pools[Pool::Registrations as usize].give_back(work.keys.len());
+            self.registrations.retain(|&mut other| other != index);
+        }
+        // SAFETY: The device is done with it, as the caller promises.
+        unsafe {
+            work.release_mrs(queues);
+            self.operations.end(index);
+        }
+        self.announce_room(was_registration || was_full);
+        if self.operations.is_queue_empty() {
+            self.flushers.wake_all();
+        }
+    }
+
     /// Returns whether the key was the peer's to invalidate.
-    fn note_invalid(&mut self, key: u32) -> bool {
-        let known = self.slots.all_work().any(|work| match work {
-            Work::Exposure(exposure) => exposure.invalidated_by_peer(key),
-            _ => false,
+    fn invalidated_by_peer(&mut self, queues: &Queues, key: u32) -> bool {
+        let known = self.registrations.iter().any(|&index| {
+            let work = self.operations.work(index);
+            work.is_some_and(|work| {
+                work.keys
+                    .invalidated_by_peer(queues, key, self.sends_completed)
+            })
         });
         self.usage.invalidated_by_peer += u64::from(known);
         known
     }
 
+    pub(super) fn announce_room(&mut self, for_registrations: bool) {
+        self.lines[Pool::Transfers as usize].wake();
+        if for_registrations {
+            self.lines[Pool::Registrations as usize].wake();
+        }
+        self.room_since_refusal = self.room_since_refusal.map(|_| true);
+    }
+
+    /// Runs something that may free a place in the table of operations.
+    pub(super) fn vacating<T>(&mut self, change: impl FnOnce(&mut Operations) -> T) -> T {
+        let was_full = self.operations.is_full();
+        let result = change(&mut self.operations);
+        if was_full && !self.operations.is_full() {
+            self.announce_room(true);
+        }
+        result
+    }
+
+    /// For an operation that has ended.
+    pub(super) fn collect(&mut self, index: usize) -> Outcome {
+        self.vacating(|operations| operations.vacate(index))
+    }
+
+    pub(super) fn pass_to(&mut self, index: usize, holder: Holder) {
+        self.vacating(|operations| operations.pass_to(index, holder));
+    }
+
     pub(super) fn flush(&self) -> Result<Option<()>> {
         match self.ended {
             Some(true) => Err(ENOTCONN),
-            _ => Ok(self.slots.is_queue_empty().then_some(())),
+            _ => Ok(self.operations.is_queue_empty().then_some(())),
         }
     }
 
-    pub(super) fn usage(&self) -> Usage {
-        let [transfer_mrs, registration_mrs] = self.pools.each_ref().map(|pool| pool.size);
-        Usage {
-            transfer_mrs,
-            registration_mrs,
-            ..self.usage
-        }
+    /// Records the worker's attempt to add `count` MRs to a pool.
+    pub(super) fn grown(&mut self, pool: Pool, count: u32, result: Result) {
+        self.pools[pool as usize].record(count, result);
+        self.note_pool_sizes();
+        self.announce_room(true);
+    }
+
+    fn note_pool_sizes(&mut self) {
+        let [transfers, registrations] = self.pools.each_ref().map(|pool| pool.size);
+        self.usage.transfer_mrs = self.usage.transfer_mrs.max(transfers);
+        self.usage.registration_mrs = self.usage.registration_mrs.max(registrations);
     }
 
     /// Returns every MR, to be destroyed with its pool, and lets go of the QP.
@@ -332,32 +306,30 @@ impl Engine {
     ///
     /// The QP must be drained for good.
     pub(super) unsafe fn release_queues(&mut self) {
-        self.queues = None;
-        for work in self.slots.all_work() {
-            match work {
-                // SAFETY: The QP is drained.
-                Work::Transfer(transfer) => unsafe { transfer.release_mrs() },
-                Work::Exposure(exposure) => {
-                    // Without its MRs it would look as if it had no valid key.
-                    exposure.ending = true;
-                    // SAFETY: The QP is drained.
-                    unsafe { exposure.release_mrs() }
-                }
-                Work::Send { .. } => {}
+        if let Some(queues) = self.queues.take() {
+            for work in self.operations.running() {
+                // SAFETY: The QP is drained for good.
+                unsafe { work.release_mrs(&queues) };
             }
         }
     }
 
-    /// Unmaps what is left, and lets the handles have their buffers.
+    /// Unmaps what is left, and lets the holders have their buffers.
     ///
     /// # Safety
     ///
-    /// Unless `leak` is set, the QP must be destroyed.
+    /// [`Self::release_queues`] must have run. Unless `leak` is set, the QP must be destroyed.
     pub(super) unsafe fn release_memory(&mut self, leak: bool) {
-        // SAFETY: The same requirement.
-        unsafe {
-            self.receives.abandon(leak);
-            self.ended = Some(self.slots.fail_all(leak));
+        for index in mem::take(&mut self.quiescing).into_iter().filter(|_| !leak) {
+            // SAFETY: The QP is destroyed, which is all that the invalidation still lacked.
+            unsafe { self.operations.end(index) };
         }
+        // SAFETY: The QP is destroyed unless `leak` is set, and the MRs are released.
+        unsafe {
+            self.receives.release(leak);
+            self.ended = Some(self.operations.end_all(leak));
+        }
+        self.receivers.wake_all();
+        self.flushers.wake_all();
     }
 }

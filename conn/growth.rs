@@ -1,16 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The size of a pool. Callers ask for more MRs, and the connection's worker allocates them.
+//! The size of a pool. Operations ask for more MRs, and the connection's worker allocates them.
 
 use super::queues::{Pool, Queues};
 use crate::prelude::*;
 use core::ops::RangeInclusive;
 
+#[derive(Default)]
 pub(super) struct Growth {
     pub(super) size: u32,
-    pub(super) max: u32,
+    /// The size once the worker has caught up.
     wanted: u32,
-    /// Why the pool last failed to grow, until a caller has been told.
+    max: u32,
+    in_use: u32,
+    /// Why the pool last failed to grow, until an operation has been told.
     failure: Option<Error>,
 }
 
@@ -21,25 +24,45 @@ impl Growth {
         queues.grow(pool, size)?;
         Ok(Self {
             size,
-            max,
             wanted: size,
-            failure: None,
+            max,
+            ..Self::default()
         })
     }
 
-    pub(super) fn is_full_grown(&self) -> bool {
-        self.size == self.max
+    /// Whether `count` MRs are free. If not, asks for as many as are missing and allowed. Fails
+    /// with `E2BIG` if the pool can never have that many.
+    pub(super) fn has(&mut self, count: u32) -> Result<bool> {
+        if count <= self.free() {
+            return Ok(true);
+        }
+        if count > self.max {
+            return Err(E2BIG);
+        }
+        self.failure.take().map_or(Ok(()), Err)?;
+        self.wanted = self
+            .in_use
+            .saturating_add(count)
+            .clamp(self.wanted, self.max);
+        Ok(false)
     }
 
-    /// Asks for `count` more MRs, or as many as the maximum allows.
-    pub(super) fn ask_for(&mut self, count: usize) -> Result {
-        if let Some(error) = self.failure.take() {
-            return Err(error);
-        }
-        let room = self.max - self.size;
-        let more = u32::try_from(count).unwrap_or(room).max(1).min(room);
-        self.wanted = self.wanted.max(self.size + more);
-        Ok(())
+    pub(super) fn free(&self) -> u32 {
+        self.size.saturating_sub(self.in_use)
+    }
+
+    pub(super) fn take(&mut self, count: u32) {
+        self.in_use += count;
+    }
+
+    pub(super) fn give_back(&mut self, count: u32) {
+        self.in_use -= count;
+    }
+
+    /// Takes note that `count` MRs will be destroyed instead of coming back, and are to be replaced.
+    pub(super) fn retire(&mut self, count: u32) {
+        self.give_back(count);
+        self.size -= count;
     }
 
     pub(super) fn shortfall(&self) -> u32 {

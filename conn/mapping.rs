@@ -1,188 +1,188 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory as the device addresses it.
+//! Memory as the device addresses it. The owner of a mapping keeps its device, and unmaps it.
 
-use super::{queues::Domain, Buffer};
 use crate::{
-    bindings::{self, ib_sge, scatterlist},
+    bindings::{self, scatterlist},
     mr_pool::MappedList,
     prelude::*,
-    rw::SgList,
-    verbs::{Direction, Qp},
+    verbs::{alloc::Table, sg, Device, Direction},
 };
-use core::mem;
-use kernel::{error::to_result, sync::Arc};
+use kernel::error::to_result;
 
 /// The longest cache line of any architecture. Less could share a line with another mapping.
 const MIN_ALLOCATION: usize = 256;
 
-/// A scatterlist with an entry for each page of a [`Buffer`].
-pub(super) struct PageList(KVec<scatterlist>);
+/// A scatterlist that keeps its storage from one mapping to the next.
+///
+/// # Invariants
+///
+/// While `direction` is `Some`, all of `list` is mapped in that direction, as `ranges` ranges.
+#[derive(Default)]
+pub(super) struct MappedPages {
+    list: Table<scatterlist>,
+    ranges: u32,
+    direction: Option<Direction>,
+}
 
 // SAFETY: The entries only name pages.
-unsafe impl Send for PageList {}
-
-impl PageList {
-    pub(super) fn new(buffer: &mut Buffer) -> Result<Self> {
-        let chunks = buffer.chunks_mut();
-        let count = u32::try_from(chunks.len())?;
-        if count == 0 {
-            return Err(EINVAL);
-        }
-        let mut entries = KVec::with_capacity(chunks.len(), GFP_KERNEL | __GFP_NOWARN)?;
-        // SAFETY: There is room for `count` entries, which the first call initialises.
-        unsafe {
-            bindings::sg_init_table(entries.as_mut_ptr(), count);
-            entries.inc_len(chunks.len());
-        }
-        for (entry, chunk) in entries.iter_mut().zip(chunks) {
-            let (start, len) = (chunk.as_mut_ptr().cast(), chunk.len() as c_uint);
-            // SAFETY: The entry is initialised, and the chunk is from kmalloc.
-            unsafe { bindings::rs_shim_sg_set_buf(entry, start, len) };
-        }
-        Ok(Self(entries))
-    }
-
-    /// # Safety
-    ///
-    /// The buffer must outlive the result.
-    pub(super) unsafe fn as_sg_list(&mut self) -> Result<SgList<'_>> {
-        // SAFETY: The list has this many entries, and the caller vouches for their pages.
-        unsafe { SgList::from_raw(self.0.as_mut_ptr(), self.0.len() as u32) }
-    }
-}
-
-/// A mapped [`Buffer`].
-///
-/// # Invariants
-///
-/// `list` is mapped for the domain's device in `direction`, as `mapped` ranges.
-pub(super) struct MappedPages {
-    list: PageList,
-    mapped: u32,
-    direction: Direction,
-    domain: Arc<Domain>,
-}
+unsafe impl Send for MappedPages {}
 
 impl MappedPages {
+    /// Maps `count` chunks of buffers.
+    ///
     /// # Safety
     ///
-    /// The buffer must be neither used nor dropped before the result is.
-    pub(super) unsafe fn new(
-        domain: &Arc<Domain>,
-        buffer: &mut Buffer,
+    /// Nothing may be mapped yet. The chunks must stay allocated until [`Self::unmap`], and
+    /// meanwhile be neither written nor, if the device is to write them, read.
+    pub(super) unsafe fn map<'a>(
+        &mut self,
+        device: &Device,
+        count: usize,
+        chunks: impl Iterator<Item = &'a [u8]>,
         direction: Direction,
-    ) -> Result<Self> {
-        let mut list = PageList::new(buffer)?;
-        let (first, count) = (list.0.as_mut_ptr(), list.0.len() as u32);
+    ) -> Result {
+        let entries = c_uint::try_from(count)
+            .ok()
+            .filter(|&n| n > 0)
+            .ok_or(EINVAL)?;
+        self.list.clear();
+        self.list.reserve(count, GFP_KERNEL)?;
+        // SAFETY: There is room for `count` entries, which the first call initialises.
+        unsafe {
+            bindings::sg_init_table(self.list.as_mut_ptr(), entries);
+            self.list.inc_len(count);
+        }
+        for (entry, chunk) in self.list.iter_mut().zip(chunks) {
+            let (start, len) = (chunk.as_ptr().cast(), chunk.len() as c_uint);
+            // SAFETY: The entry is initialised, and a chunk lies in one page of the linear map.
+            unsafe { bindings::rs_shim_sg_set_buf(entry, start, len) };
+        }
         // SAFETY: The list is valid, and the caller leaves its pages to the device.
-        let mapped = unsafe { domain.device().map_sg(first, count, direction)? };
+        self.ranges = unsafe { device.map_sg(self.list.as_mut_ptr(), entries, direction)? };
         // INVARIANT: Just mapped.
-        Ok(Self {
-            list,
-            mapped,
-            direction,
-            domain: domain.clone(),
-        })
+        self.direction = Some(direction);
+        Ok(())
     }
 
-    pub(super) fn ranges(&mut self) -> MappedList<'_> {
-        // SAFETY: By the type invariant, and the borrow keeps others from the list.
-        unsafe { MappedList::from_raw(self.list.0.as_mut_ptr(), self.mapped) }
+    /// DMA addresses and lengths; no more of them than there were chunks.
+    pub(super) fn ranges(&self) -> impl Iterator<Item = (u64, u32)> + '_ {
+        self.list
+            .iter()
+            .take(self.ranges as usize)
+            .map(sg::dma_range)
+    }
+
+    pub(super) fn for_loading(&mut self) -> MappedList<'_> {
+        // SAFETY: By the type invariant that many are mapped, and the borrow keeps others away.
+        unsafe { MappedList::from_raw(self.list.as_mut_ptr(), self.ranges) }
+    }
+
+    /// Does nothing if nothing is mapped.
+    ///
+    /// # Safety
+    ///
+    /// `device` must be that of the mapping, and done with it.
+    pub(super) unsafe fn unmap(&mut self, device: &Device) {
+        if let Some(direction) = self.direction.take() {
+            let (first, count) = (self.list.as_mut_ptr(), self.list.len() as u32);
+            self.ranges = 0;
+            // SAFETY: By the type invariant. Unmapping takes the count from before mapping.
+            unsafe { device.unmap_sg(first, count, direction) };
+        }
     }
 }
 
-impl Drop for MappedPages {
-    fn drop(&mut self) {
-        let (first, count) = (self.list.0.as_mut_ptr(), self.list.0.len() as u32);
-        // SAFETY: By the type invariant. Unmapping takes the count from before mapping.
-        unsafe { self.domain.device().unmap_sg(first, count, self.direction) };
-    }
-}
-
-/// The mapped bytes of one message.
+/// Contiguous memory that stays mapped from one message to the next.
 ///
 /// # Invariants
 ///
-/// While `bytes` is not empty, all of it is mapped at `address` for the domain's device.
-pub(super) struct MappedMessage {
+/// While `address` is `Some`, all of `bytes` is mapped there in `direction`.
+pub(super) struct MessageBuffer {
     bytes: KVec<u8>,
-    len: usize,
-    address: u64,
+    address: Option<u64>,
     direction: Direction,
-    domain: Arc<Domain>,
 }
 
-impl MappedMessage {
-    pub(super) fn outgoing(domain: &Arc<Domain>, message: &[u8]) -> Result<Self> {
-        let mut bytes = KVec::from_elem(0, message.len().max(MIN_ALLOCATION), GFP_KERNEL)?;
-        bytes[..message.len()].copy_from_slice(message);
-        Self::new(domain, bytes, message.len(), Direction::Write)
-    }
-
-    pub(super) fn incoming(domain: &Arc<Domain>, len: usize) -> Result<Self> {
-        let bytes = KVec::from_elem(0, len.max(MIN_ALLOCATION), GFP_KERNEL)?;
-        Self::new(domain, bytes, len, Direction::Read)
-    }
-
-    fn new(
-        domain: &Arc<Domain>,
-        mut bytes: KVec<u8>,
-        len: usize,
-        direction: Direction,
-    ) -> Result<Self> {
-        let (device, mut address) = (domain.device().as_raw(), 0);
-        let (start, size) = (bytes.as_mut_ptr().cast(), bytes.len());
-        // SAFETY: The bytes are from kmalloc, and are not touched until they are unmapped.
+impl MessageBuffer {
+    /// At least `len` zeroes.
+    pub(super) fn new(device: &Device, len: usize, direction: Direction) -> Result<Self> {
+        let (size, mut address) = (len.max(MIN_ALLOCATION), 0);
+        let mut bytes = KVec::<u8>::with_capacity(size, GFP_KERNEL | __GFP_ZERO | __GFP_NOWARN)?;
+        // SAFETY: That many bytes were allocated, and zeroed.
+        unsafe { bytes.inc_len(size) };
+        let (device, start, raw) = (
+            device.as_raw(),
+            bytes.as_mut_ptr().cast(),
+            direction.as_raw(),
+        );
+        // SAFETY: The bytes are from kmalloc, and the CPU touches them only between two syncs.
         to_result(unsafe {
-            bindings::rs_shim_ib_dma_map_single(
-                device,
-                start,
-                size,
-                direction.as_raw(),
-                &mut address,
-            )
+            bindings::rs_shim_ib_dma_map_single(device, start, size, raw, &mut address)
         })?;
         // INVARIANT: Just mapped.
         Ok(Self {
             bytes,
-            len,
-            address,
+            address: Some(address),
             direction,
-            domain: domain.clone(),
         })
     }
 
-    pub(super) fn sge(&self, qp: &Qp) -> ib_sge {
-        ib_sge {
-            addr: self.address,
-            length: self.len as u32,
-            lkey: qp.local_dma_lkey(),
+    pub(super) fn capacity(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// The DMA address and length of the first `len` bytes.
+    pub(super) fn range(&self, len: usize) -> (u64, u32) {
+        (self.address.unwrap_or(0), len.min(self.capacity()) as u32)
+    }
+
+    /// The first `len` bytes.
+    ///
+    /// # Safety
+    ///
+    /// No request that names the buffer may be posted, and [`Self::sync_for_cpu`] must have covered
+    /// these bytes, unless the buffer is no longer mapped.
+    pub(super) unsafe fn bytes(&mut self, len: usize) -> &mut [u8] {
+        self.bytes.get_mut(..len).unwrap_or_default()
+    }
+
+    /// # Safety
+    ///
+    /// `device` must be that of the mapping.
+    pub(super) unsafe fn sync_for_cpu(&self, device: &Device, len: usize) {
+        if let (Some(address), len @ 1..) = (self.address, len.min(self.capacity())) {
+            let direction = self.direction.as_raw();
+            // SAFETY: By the type invariant, the range is mapped.
+            unsafe {
+                bindings::rs_shim_ib_dma_sync_for_cpu(device.as_raw(), address, len, direction)
+            }
         }
     }
 
-    /// Unmaps, and returns the first `len` bytes.
-    pub(super) fn into_bytes(mut self, len: usize) -> KVec<u8> {
-        let mut bytes = self.unmap();
-        bytes.truncate(len.min(self.len));
-        bytes
+    /// # Safety
+    ///
+    /// `device` must be that of the mapping.
+    pub(super) unsafe fn sync_for_device(&self, device: &Device, len: usize) {
+        if let (Some(address), len @ 1..) = (self.address, len.min(self.capacity())) {
+            let (device, direction) = (device.as_raw(), self.direction.as_raw());
+            // SAFETY: By the type invariant, the range is mapped.
+            unsafe { bindings::rs_shim_ib_dma_sync_for_device(device, address, len, direction) }
+        }
     }
 
-    fn unmap(&mut self) -> KVec<u8> {
-        let bytes = mem::take(&mut self.bytes);
-        if !bytes.is_empty() {
-            let (device, direction) = (self.domain.device().as_raw(), self.direction.as_raw());
+    /// Keeps the bytes. Does nothing the second time.
+    ///
+    /// # Safety
+    ///
+    /// `device` must be that of the mapping, and done with it.
+    pub(super) unsafe fn unmap(&mut self, device: &Device) {
+        if let Some(address) = self.address.take() {
+            let (device, direction) = (device.as_raw(), self.direction.as_raw());
             // SAFETY: By the type invariant.
             unsafe {
-                bindings::rs_shim_ib_dma_unmap_single(device, self.address, bytes.len(), direction)
+                bindings::rs_shim_ib_dma_unmap_single(device, address, self.capacity(), direction)
             };
         }
-        bytes
-    }
-}
-
-impl Drop for MappedMessage {
-    fn drop(&mut self) {
-        self.unmap();
     }
 }

@@ -1,131 +1,139 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The receive queue: a ring that completes in order, and is refilled as messages are taken.
+//! The receive queue: a ring that completes in order, and is posted again as messages are taken.
 
-use super::{mapping::MappedMessage, queues::Queues, tag::Tag};
-use crate::{bindings, prelude::*};
-use core::{mem, ops::Deref};
+use super::{
+    config::Config,
+    message::{Message, ReceiveBuffer},
+    queues::Queues,
+    tag::Tag,
+};
+use crate::{
+    bindings,
+    prelude::*,
+    verbs::{alloc::Table, cq::Arrival},
+};
+use core::mem;
 use kernel::error::to_result;
 
-/// A received message. It dereferences to its bytes.
-pub struct Message {
-    bytes: KVec<u8>,
-    invalidated: Option<u32>,
-}
-
-impl Message {
-    /// The key of ours that the peer invalidated with this message.
-    ///
-    /// The connection has taken note, so this is only for checking the peer's protocol.
-    pub fn invalidated(&self) -> Option<u32> {
-        self.invalidated
-    }
-}
-
-impl Deref for Message {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-#[derive(Default)]
-enum Entry {
-    #[default]
-    Empty,
-    Posted(MappedMessage),
-    Ready(Message),
+struct Entry {
+    buffer: KBox<ReceiveBuffer>,
+    /// `None` while the buffer may be posted.
+    arrival: Option<Arrival>,
 }
 
 /// # Invariants
 ///
-/// The device writes only to `Posted` entries.
+/// The device writes only to entries without an `arrival`.
 #[derive(Default)]
 pub(super) struct Receives {
-    ring: KVec<Entry>,
+    ring: Table<Entry>,
     oldest: usize,
+    /// Takes the place of the buffer that a callback is looking at.
+    spare: Option<KBox<ReceiveBuffer>>,
 }
 
 impl Receives {
-    /// Posts `count` receives of `len` bytes.
+    /// Allocates and posts the receives.
     ///
     /// # Safety
     ///
     /// Even if this fails, the ring must be kept until the QP is destroyed.
-    pub(super) unsafe fn fill(&mut self, queues: &Queues, count: usize, len: usize) -> Result {
-        self.ring.reserve(count, GFP_KERNEL)?;
-        for index in 0..count {
-            self.ring.push_within_capacity(Entry::Empty)?;
-            self.post(queues, index, MappedMessage::incoming(&queues.domain, len)?)?;
+    pub(super) unsafe fn fill(
+        &mut self,
+        queues: &Queues,
+        config: &Config<'_>,
+        spare: bool,
+    ) -> Result {
+        let allocate =
+            || ReceiveBuffer::new(&queues.domain, config.max_message, config.max_payload);
+        self.spare = spare.then(allocate).transpose()?;
+        self.ring.reserve(config.receives as usize, GFP_KERNEL)?;
+        for index in 0..config.receives as usize {
+            let (buffer, arrival) = (allocate()?, None);
+            self.ring.push_within_capacity(Entry { buffer, arrival })?;
+            self.post(queues, index)?;
         }
         Ok(())
     }
 
-    /// Posts `memory` for an entry that is empty.
-    pub(super) fn post(&mut self, queues: &Queues, index: usize, memory: MappedMessage) -> Result {
-        let Some(entry @ Entry::Empty) = self.ring.get_mut(index) else {
-            return Err(EINVAL);
-        };
-        let mut sge = memory.sge(queues.qp());
-        *entry = Entry::Posted(memory);
-        // SAFETY: The request holds only integers and raw pointers. Its memory is in a `Posted`
-        // entry, which only a completion or the QP's end replaces.
+    /// For an entry that has no arrival, and was not posted since its last.
+    pub(super) fn post(&mut self, queues: &Queues, index: usize) -> Result {
+        let sges = self.ring.get_mut(index).ok_or(EINVAL)?.buffer.sges();
+        // SAFETY: The request holds only integers and raw pointers. Its memory is in an entry
+        // without an arrival, which only a completion or the QP's end changes.
         to_result(unsafe {
             let mut wr: bindings::ib_recv_wr = mem::zeroed();
-            *wr.__bindgen_anon_1.wr_cqe.as_mut() = queues.cqe(Tag::Receive(index).into());
-            (wr.sg_list, wr.num_sge) = (&mut sge, 1);
+            *wr.__bindgen_anon_1.wr_cqe.as_mut() = queues.cqe(Tag::Receive(index));
+            (wr.sg_list, wr.num_sge) = (sges.as_mut_ptr(), sges.len() as c_int);
             bindings::rs_shim_ib_post_recv(queues.qp().as_raw(), &wr)
         })
     }
 
     /// # Safety
     ///
-    /// The receive that was posted for `index` must have succeeded.
-    pub(super) unsafe fn complete(&mut self, index: usize, len: u32, invalidated: Option<u32>) {
+    /// The receive that was posted for `index` must have succeeded, with `arrival`.
+    pub(super) unsafe fn complete(&mut self, index: usize, arrival: Arrival) {
         if let Some(entry) = self.ring.get_mut(index) {
-            *entry = match mem::take(entry) {
-                Entry::Posted(memory) => Entry::Ready(Message {
-                    bytes: memory.into_bytes(len as usize),
-                    invalidated,
-                }),
-                other => other,
-            };
+            entry.arrival = Some(arrival);
         }
     }
 
-    pub(super) fn has_message(&self) -> bool {
-        matches!(self.ring.get(self.oldest), Some(Entry::Ready(_)))
-    }
-
-    /// The oldest message, and the entry that it leaves empty.
-    pub(super) fn take(&mut self) -> Option<(Message, usize)> {
+    /// Frees the oldest entry for [`Self::post`], and returns its index.
+    fn advance(&mut self) -> usize {
         let index = self.oldest;
-        let entry = self.ring.get_mut(index)?;
-        match mem::take(entry) {
-            Entry::Ready(message) => {
-                self.oldest = (index + 1) % self.ring.len();
-                Some((message, index))
-            }
-            other => {
-                *entry = other;
-                None
-            }
-        }
+        self.ring[index].arrival = None;
+        self.oldest = if index + 1 < self.ring.len() {
+            index + 1
+        } else {
+            0
+        };
+        index
     }
 
-    /// Gives up what is still posted, and keeps the messages.
+    /// A copy of the oldest message, and the entry to post again.
+    pub(super) fn copy_oldest(&mut self) -> Result<Option<(Message, usize)>> {
+        let Some(Entry {
+            buffer,
+            arrival: Some(arrival),
+        }) = self.ring.get_mut(self.oldest)
+        else {
+            return Ok(None);
+        };
+        // SAFETY: By the type invariant, the receive is over.
+        let message = unsafe { buffer.open(*arrival) }.into_message()?;
+        Ok(Some((message, self.advance())))
+    }
+
+    /// The oldest message in its own buffer, which must come back through [`Self::put_back`], and
+    /// the entry to post again.
+    pub(super) fn take_oldest(&mut self) -> Option<(KBox<ReceiveBuffer>, Arrival, usize)> {
+        let entry = self.ring.get_mut(self.oldest)?;
+        let arrival = entry.arrival?;
+        let buffer = mem::replace(&mut entry.buffer, self.spare.take()?);
+        Some((buffer, arrival, self.advance()))
+    }
+
+    pub(super) fn put_back(&mut self, buffer: KBox<ReceiveBuffer>) {
+        self.spare = Some(buffer);
+    }
+
+    /// Lets go of the device, and keeps the messages that nobody has taken.
     ///
     /// # Safety
     ///
     /// Unless `leak` is set, the QP must be destroyed.
-    pub(super) unsafe fn abandon(&mut self, leak: bool) {
-        for entry in self.ring.iter_mut() {
-            match mem::take(entry) {
-                Entry::Posted(memory) if leak => mem::forget(memory),
-                ready @ Entry::Ready(_) => *entry = ready,
-                _ => {}
-            }
+    pub(super) unsafe fn release(&mut self, leak: bool) {
+        if leak {
+            return mem::forget(mem::take(self));
         }
+        let buffers = self.ring.iter_mut().map(|entry| &mut entry.buffer);
+        for buffer in Iterator::chain(buffers, &mut self.spare) {
+            // SAFETY: The QP is destroyed.
+            unsafe { buffer.unmap() };
+        }
+        self.ring.rotate_left(mem::take(&mut self.oldest));
+        let unread = self.ring.iter().take_while(|entry| entry.arrival.is_some());
+        self.ring.truncate(unread.count());
     }
 }

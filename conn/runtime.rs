@@ -1,69 +1,67 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What connections need of the module: a workqueue, and that it stays loaded.
+//! What all connections share: a workqueue, and the registry of callbacks.
 
+use super::registry::Registry;
 use crate::{
-    bindings::{self, workqueue_struct},
     prelude::*,
+    verbs::{module::UnloadWatch, workqueue::Workqueue},
 };
 use kernel::{
     sync::atomic::{Atomic, Relaxed},
     workqueue::Queue,
 };
 
-static QUEUE: Atomic<*mut workqueue_struct> = Atomic::new(core::ptr::null_mut());
+#[pin_data(PinnedDrop)]
+struct Globals {
+    /// Dropped first, since its work uses the registry.
+    queue: Workqueue,
+    #[pin]
+    registry: Registry,
+}
 
-/// Owns the workqueue on which pools grow and connections are torn down.
-pub(crate) struct Runtime(());
+#[pinned_drop]
+impl PinnedDrop for Globals {
+    fn drop(self: Pin<&mut Self>) {
+        // No handle pins the module and no callback is left, so everything has queued its teardown.
+        // Only a listener can queue more, for a late request, and this sees the last listener out.
+        self.queue.flush();
+    }
+}
+
+static GLOBALS: Atomic<*mut Globals> = Atomic::new(core::ptr::null_mut());
+
+/// Owns what [`workqueue`] and [`registry`] return.
+pub(crate) struct Runtime {
+    _watch: Pin<KBox<UnloadWatch>>,
+    _globals: Pin<KBox<Globals>>,
+}
 
 impl Runtime {
     /// # Safety
     ///
     /// Call once, when the module loads, and drop the result only when it unloads.
     pub(crate) unsafe fn new() -> Result<Self> {
-        // SAFETY: No requirements.
-        let queue = unsafe { bindings::rs_shim_alloc_workqueue() };
-        if queue.is_null() {
-            return Err(ENOMEM);
-        }
-        QUEUE.store(queue, Relaxed);
-        Ok(Self(()))
+        let init = try_pin_init!(Globals {
+            queue: Workqueue::new()?,
+            registry <- Registry::new(),
+        });
+        let globals = KBox::pin_init(init, GFP_KERNEL)?;
+        GLOBALS.store(core::ptr::from_ref(&*globals).cast_mut(), Relaxed);
+        Ok(Self {
+            _watch: KBox::pin_init(UnloadWatch::new(|code| registry().evict(code)), GFP_KERNEL)?,
+            _globals: globals,
+        })
     }
 }
 
-impl Drop for Runtime {
-    fn drop(&mut self) {
-        let queue = QUEUE.load(Relaxed);
-        // SAFETY: No `ModulePin` is left, so everything has queued its teardown. Only a listener
-        // can queue more, for a late caller, and the flush sees the last listener out.
-        unsafe {
-            bindings::__flush_workqueue(queue);
-            bindings::destroy_workqueue(queue);
-        }
-    }
-}
-
+/// Where pools grow and connections are torn down. It makes progress when memory is short.
 pub(super) fn workqueue() -> &'static Queue {
     // SAFETY: The module holds a `Runtime` for as long as it can be called.
-    unsafe { Queue::from_raw(QUEUE.load(Relaxed)) }
+    unsafe { &(*GLOBALS.load(Relaxed)).queue }
 }
 
-/// Keeps the module loaded, so that ib_core can still call back for a forgotten handle.
-pub(super) struct ModulePin(());
-
-impl ModulePin {
-    pub(super) fn new() -> Self {
-        // SAFETY: The module is running.
-        unsafe { bindings::rs_shim_module_get() };
-        Self(())
-    }
-}
-
-impl Drop for ModulePin {
-    #[inline(never)]
-    fn drop(&mut self) {
-        // SAFETY: `new` took the reference. The caller is a module that depends on this one, or
-        // something that `Runtime` waits for.
-        unsafe { bindings::rs_shim_module_put() };
-    }
+pub(super) fn registry() -> &'static Registry {
+    // SAFETY: The module holds a `Runtime` for as long as it can be called.
+    unsafe { &(*GLOBALS.load(Relaxed)).registry }
 }

@@ -2,91 +2,51 @@
 
 //! Identifiers of the RDMA connection manager, for reliable connections.
 
-use super::{Device, Port};
+mod event;
+
+pub(crate) use event::{CmEvent, Terms};
+
+use super::{
+    net::{Namespace, RawAddress},
+    Device, Port,
+};
 use crate::{
     bindings::{self, rdma_cm_event, rdma_cm_id},
     prelude::*,
 };
-use core::{mem::ManuallyDrop, net::SocketAddr, ptr, slice};
+use core::{net::SocketAddr, ptr};
 use kernel::{
     error::{from_err_ptr, to_result},
-    sync::Arc,
+    sync::{Arc, ArcBorrow},
 };
 
-/// What one side of a connection proposes.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Terms<'a> {
-    pub(crate) private_data: &'a [u8],
-    /// The most READs at a time that this side answers, and that it issues.
-    pub(crate) responder_resources: u8,
-    pub(crate) initiator_depth: u8,
-}
-
-impl Terms<'_> {
-    /// Points to the private data.
-    fn to_raw(self) -> Result<bindings::rdma_conn_param> {
-        Ok(bindings::rdma_conn_param {
-            private_data: match self.private_data {
-                [] => ptr::null(),
-                bytes => bytes.as_ptr().cast(),
-            },
-            private_data_len: self.private_data.len().try_into()?,
-            responder_resources: self.responder_resources,
-            initiator_depth: self.initiator_depth,
-            flow_control: 1,
-            retry_count: 7,
-            // Without limit: a slow receiver holds the sender up, and ends nothing.
-            rnr_retry_count: 7,
-            srq: 0,
-            qp_num: 0,
-            qkey: 0,
-        })
-    }
-
-    /// # Safety
-    ///
-    /// `event` must be a connection request or an established connection that is being handled.
-    unsafe fn from_event(event: &rdma_cm_event) -> Terms<'_> {
-        // SAFETY: Such an event has `conn`, whose private data lives as long as it does.
-        let (conn, private_data) = unsafe {
-            let conn = event.param.conn.as_ref();
-            let bytes = conn.private_data.cast::<u8>();
-            let len = conn.private_data_len.into();
-            let data = (!bytes.is_null()).then(|| slice::from_raw_parts(bytes, len));
-            (conn, data.unwrap_or_default())
-        };
-        Terms {
-            private_data,
-            responder_resources: conn.responder_resources,
-            initiator_depth: conn.initiator_depth,
-        }
-    }
-}
-
-pub(crate) enum CmEvent<'a> {
-    AddressResolved,
-    RouteResolved,
-    /// A peer has called a listener. The call is rejected unless it is adopted.
-    Request(Call<'a>, Terms<'a>),
-    Established(Terms<'a>),
-    /// The identifier is of no further use. On `ENODEV`, a device's removal is waiting for it.
-    Ended(Error),
-}
-
 /// Receives an identifier's events, one at a time.
-pub(crate) trait CmHandler: Send + Sync + Sized {
-    /// May sleep, but not wait for a call on the identifier, nor drop it or one that it adopts.
-    fn on_event(this: &Arc<Self>, event: CmEvent<'_>);
+///
+/// The methods may sleep, but not wait for another thread's call on the identifier, nor drop it or
+/// one that they adopt.
+pub(crate) trait CmHandler: Send + Sync + Sized + 'static {
+    fn on_event(this: ArcBorrow<'_, Self>, event: CmEvent<'_>);
+
+    /// A peer wants to connect to a listener. The request is rejected unless it is adopted.
+    fn on_request(_this: ArcBorrow<'_, Self>, _request: NewId<'_>, _terms: Terms<'_>) {}
 }
 
-/// The new identifier of a connection request.
-pub(crate) struct Call<'a> {
+/// Where an identifier is used.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Context {
+    Thread,
+    /// In [`CmHandler::on_request`] for its own request.
+    Handler,
+}
+
+/// The identifier that comes with a connection request.
+pub(crate) struct NewId<'a> {
     raw: *mut rdma_cm_id,
     adopted: &'a mut bool,
 }
 
-impl Call<'_> {
-    pub(crate) fn adopt<H: CmHandler>(self, handler: Arc<H>) -> CmId<H> {
+impl NewId<'_> {
+    pub(crate) fn adopt<H: CmHandler>(self, handler: Arc<H>) -> CmId {
         *self.adopted = true;
         // SAFETY: The request's handler may set these, since no other event can run meanwhile.
         unsafe {
@@ -103,44 +63,26 @@ impl Call<'_> {
 
 /// # Safety
 ///
-/// Only the connection manager may call this, for a [`CmId<H>`] or a request to one.
+/// Only the connection manager may call this, for a [`CmId`] whose handler is an `H`, or for a
+/// request to one.
 unsafe extern "C" fn dispatch<H: CmHandler>(id: *mut rdma_cm_id, raw: *mut rdma_cm_event) -> c_int {
     // SAFETY: The `CmId` keeps its handler until no event can run, and the event is ours to read.
-    let (handler, raw) = unsafe {
-        let handler = Arc::<H>::from_raw((*id).context.cast_const().cast());
-        (ManuallyDrop::new(handler), &*raw)
-    };
-    let failure = |usual| CmEvent::Ended(to_result(raw.status).err().unwrap_or(usual));
-    let event = match raw.event {
-        bindings::RDMA_CM_EVENT_CONNECT_REQUEST => {
-            let mut adopted = false;
-            let call = Call {
-                raw: id,
-                adopted: &mut adopted,
-            };
-            // SAFETY: The event is a connection request.
-            let terms = unsafe { Terms::from_event(raw) };
-            H::on_event(&handler, CmEvent::Request(call, terms));
-            // An error makes the connection manager reject the call and destroy `id`.
-            return if adopted { 0 } else { ECONNREFUSED.to_errno() };
-        }
-        bindings::RDMA_CM_EVENT_ADDR_RESOLVED => CmEvent::AddressResolved,
-        bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => CmEvent::RouteResolved,
-        bindings::RDMA_CM_EVENT_ESTABLISHED => {
-            // SAFETY: The event is an established connection.
-            CmEvent::Established(unsafe { Terms::from_event(raw) })
-        }
-        bindings::RDMA_CM_EVENT_REJECTED => CmEvent::Ended(ECONNREFUSED),
-        bindings::RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended(ECONNRESET),
-        bindings::RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::Ended(ENODEV),
-        bindings::RDMA_CM_EVENT_ADDR_CHANGE => CmEvent::Ended(EADDRNOTAVAIL),
-        bindings::RDMA_CM_EVENT_CONNECT_ERROR => failure(ECONNABORTED),
-        bindings::RDMA_CM_EVENT_ADDR_ERROR
-        | bindings::RDMA_CM_EVENT_ROUTE_ERROR
-        | bindings::RDMA_CM_EVENT_UNREACHABLE => failure(EHOSTUNREACH),
-        _ => return 0,
-    };
-    H::on_event(&handler, event);
+    let (handler, raw) = unsafe { (ArcBorrow::<H>::from_raw((*id).context.cast()), &*raw) };
+    if raw.event == bindings::RDMA_CM_EVENT_CONNECT_REQUEST {
+        let mut adopted = false;
+        let request = NewId {
+            raw: id,
+            adopted: &mut adopted,
+        };
+        // SAFETY: The event is being handled, and all identifiers here are for reliable connections.
+        H::on_request(handler, request, unsafe { Terms::from_event(raw) });
+        // An error makes the connection manager reject the request and destroy `id`.
+        return if adopted { 0 } else { ECONNREFUSED.to_errno() };
+    }
+    // SAFETY: The event is being handled, and all identifiers here are for reliable connections.
+    if let Some(event) = unsafe { CmEvent::from_raw(raw) } {
+        H::on_event(handler, event);
+    }
     0
 }
 
@@ -148,23 +90,23 @@ unsafe extern "C" fn dispatch<H: CmHandler>(id: *mut rdma_cm_id, raw: *mut rdma_
 ///
 /// # Invariants
 ///
-/// `raw` is ours to destroy, its context is `_handler`, and its events go to [`dispatch`].
-pub(crate) struct CmId<H: CmHandler> {
+/// `raw` is ours to destroy, its context is `_handler`, and its events go to [`dispatch`] for the
+/// type of that.
+pub(crate) struct CmId {
     raw: *mut rdma_cm_id,
-    _handler: Arc<H>,
+    _handler: Arc<dyn Send + Sync>,
 }
 
 // SAFETY: The connection manager does its own locking, and the handler is `Send` and `Sync`.
-unsafe impl<H: CmHandler> Send for CmId<H> {}
-// SAFETY: As for `Send`.
-unsafe impl<H: CmHandler> Sync for CmId<H> {}
+unsafe impl Send for CmId {}
+// SAFETY: The connection manager does its own locking.
+unsafe impl Sync for CmId {}
 
-impl<H: CmHandler> CmId<H> {
-    /// In the caller's network namespace.
-    pub(crate) fn new(handler: Arc<H>) -> Result<Self> {
-        let context = Arc::as_ptr(&handler).cast_mut().cast();
+impl CmId {
+    pub(crate) fn new<H: CmHandler>(namespace: &Namespace, handler: Arc<H>) -> Result<Self> {
+        let (net, context) = (namespace.as_raw(), Arc::as_ptr(&handler).cast_mut().cast());
         // SAFETY: The context is what `dispatch` expects, and outlives the identifier.
-        let raw = unsafe { bindings::rs_shim_rdma_create_id(Some(dispatch::<H>), context) };
+        let raw = unsafe { bindings::rs_shim_rdma_create_id(net, Some(dispatch::<H>), context) };
         // INVARIANT: Just created so.
         Ok(Self {
             raw: from_err_ptr(raw)?,
@@ -176,7 +118,7 @@ impl<H: CmHandler> CmId<H> {
         self.raw
     }
 
-    /// The port and its number, once an address is resolved or a call adopted.
+    /// The port and its number, once an address is resolved or a request adopted.
     pub(crate) fn port(&self) -> Result<(Port<'_>, u32)> {
         // SAFETY: The identifier is valid, and the fields are constant once they are set.
         let (device, number) = unsafe { ((*self.raw).device, (*self.raw).port_num) };
@@ -188,12 +130,29 @@ impl<H: CmHandler> CmId<H> {
         Ok((device.port(number)?, number))
     }
 
-    pub(crate) fn resolve_address(&self, peer: SocketAddr, timeout_ms: u32) -> Result {
-        let peer = RawAddress::new(peer);
-        let (source, timeout) = (ptr::null_mut(), timeout_ms as c_ulong);
-        // SAFETY: The identifier and the address are valid.
+    /// The local and the peer's address. Not while connecting, when iWARP writes them again.
+    pub(crate) fn addresses(&self) -> (SocketAddr, SocketAddr) {
+        // SAFETY: The identifier is valid, and each storage is larger than a `RawAddress`.
+        unsafe {
+            let addresses = &raw const (*self.raw).route.addr;
+            let local = (&raw const (*addresses).src_addr).cast::<RawAddress>();
+            let peer = (&raw const (*addresses).dst_addr).cast::<RawAddress>();
+            ((*local).into(), (*peer).into())
+        }
+    }
+
+    pub(crate) fn resolve_address(
+        &self,
+        source: Option<SocketAddr>,
+        peer: SocketAddr,
+        timeout_ms: u32,
+    ) -> Result {
+        let (mut source, peer) = (source.map(RawAddress::from), RawAddress::from(peer));
+        let source = source.as_mut().map_or(ptr::null_mut(), ptr::from_mut);
+        let (peer, timeout) = (ptr::from_ref(&peer), timeout_ms as c_ulong);
+        // SAFETY: The identifier and the addresses are valid.
         to_result(unsafe {
-            bindings::rdma_resolve_addr(self.raw, source, (&raw const peer).cast(), timeout)
+            bindings::rdma_resolve_addr(self.raw, source.cast(), peer.cast(), timeout)
         })
     }
 
@@ -202,17 +161,20 @@ impl<H: CmHandler> CmId<H> {
         to_result(unsafe { bindings::rdma_resolve_route(self.raw, timeout_ms as c_ulong) })
     }
 
-    /// Returns the port number, which the connection manager chooses if that of `local` is zero.
+    /// Listens for the family of `local` alone. Returns the port number, which the connection
+    /// manager chooses if that of `local` is zero.
     pub(crate) fn listen(&self, local: SocketAddr, backlog: u16) -> Result<u16> {
-        let mut local = RawAddress::new(local);
-        // SAFETY: The identifier and the address are valid. A bound address no longer changes,
-        // and its storage is larger than a `RawAddress`.
+        if local.ip().is_unspecified() {
+            // SAFETY: The identifier is valid.
+            to_result(unsafe { bindings::rdma_set_afonly(self.raw, 1) })?;
+        }
+        let mut local = RawAddress::from(local);
+        // SAFETY: The identifier and the address are valid.
         unsafe {
             to_result(bindings::rdma_bind_addr(self.raw, (&raw mut local).cast()))?;
             to_result(bindings::rdma_listen(self.raw, backlog.into()))?;
-            let bound = (&raw const (*self.raw).route.addr.src_addr).cast::<RawAddress>();
-            Ok(u16::from_be_bytes((*bound).port))
         }
+        Ok(self.addresses().0.port())
     }
 
     pub(crate) fn connect(&self, terms: Terms<'_>) -> Result {
@@ -220,15 +182,34 @@ impl<H: CmHandler> CmId<H> {
         to_result(unsafe { bindings::rdma_connect(self.raw, &mut terms.to_raw()?) })
     }
 
-    pub(crate) fn accept(&self, terms: Terms<'_>) -> Result {
+    pub(crate) fn accept(&self, terms: Terms<'_>, context: Context) -> Result {
         let mut terms = terms.to_raw()?;
-        // SAFETY: As for `connect`. Accepting outside the handler needs the handler's lock.
-        to_result(unsafe {
-            bindings::rdma_lock_handler(self.raw);
-            let status = bindings::rdma_accept(self.raw, &mut terms);
-            bindings::rdma_unlock_handler(self.raw);
-            status
+        // SAFETY: The identifier is valid, and the private data outlives the call.
+        self.as_handler(context, || unsafe {
+            bindings::rdma_accept(self.raw, &mut terms)
         })
+    }
+
+    pub(crate) fn reject(&self, private_data: &[u8], context: Context) -> Result {
+        let (data, len) = event::raw_private_data(private_data)?;
+        let reason = event::BY_CONSUMER as u8;
+        // SAFETY: The identifier is valid, and the private data outlives the call.
+        self.as_handler(context, || unsafe {
+            bindings::rdma_reject(self.raw, data, len, reason)
+        })
+    }
+
+    /// Answering a request outside its handler takes the handler's lock.
+    fn as_handler(&self, context: Context, answer: impl FnOnce() -> c_int) -> Result {
+        if context == Context::Handler {
+            return to_result(answer());
+        }
+        // SAFETY: The identifier is valid.
+        unsafe { bindings::rdma_lock_handler(self.raw) };
+        let status = answer();
+        // SAFETY: Locked above.
+        unsafe { bindings::rdma_unlock_handler(self.raw) };
+        to_result(status)
     }
 
     /// Does nothing if there is no connection.
@@ -238,38 +219,9 @@ impl<H: CmHandler> CmId<H> {
     }
 }
 
-impl<H: CmHandler> Drop for CmId<H> {
+impl Drop for CmId {
     fn drop(&mut self) {
         // SAFETY: By the type invariant. No event runs after this, so the handler may go.
         unsafe { bindings::rdma_destroy_id(self.raw) };
-    }
-}
-
-/// A `struct sockaddr_in6`, or a `struct sockaddr_in` with its address in `flow_or_ipv4`.
-#[repr(C)]
-struct RawAddress {
-    family: u16,
-    port: [u8; 2],
-    flow_or_ipv4: [u8; 4],
-    ipv6: [u8; 16],
-    scope: u32,
-}
-
-impl RawAddress {
-    fn new(address: SocketAddr) -> Self {
-        let (family, flow_or_ipv4, ipv6, scope) = match address {
-            SocketAddr::V4(v4) => (bindings::AF_INET, v4.ip().octets(), [0; 16], 0),
-            SocketAddr::V6(v6) => {
-                let flow = v6.flowinfo().to_be_bytes();
-                (bindings::AF_INET6, flow, v6.ip().octets(), v6.scope_id())
-            }
-        };
-        Self {
-            family: family as u16,
-            port: address.port().to_be_bytes(),
-            flow_or_ipv4,
-            ipv6,
-            scope,
-        }
     }
 }

@@ -9,7 +9,7 @@ mod linux_7_2;
 pub(crate) use linux_7_2::codes;
 #[cfg(linux_7_2)]
 pub(crate) use linux_7_2::{
-    bvec_offset, direction_number, direction_of, new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard,
+    bvec_offset, direction_number, direction_of, new_spinlock_irq, SpinLockIrq,
 };
 
 #[cfg(not(linux_7_2))]
@@ -19,7 +19,7 @@ pub(crate) use current::*;
 mod current {
     use crate::bindings::{bvec_iter, dma_data_direction};
 
-    pub(crate) use kernel::sync::{new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard};
+    pub(crate) use kernel::sync::{new_spinlock_irq, SpinLockIrq};
 
     #[inline(always)]
     pub(crate) fn direction_number(direction: dma_data_direction) -> u32 {

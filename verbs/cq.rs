@@ -5,22 +5,34 @@
 //! Every `ib_cqe` belongs to the queue itself. So a completion carries no ownership, and a late
 //! or unexpected one can never reach freed memory.
 
-use super::Device;
+use super::{alloc::Table, Device};
 use crate::{
     bindings::{self, ib_cq, ib_cqe, ib_wc},
     prelude::*,
 };
 use core::ptr;
-use kernel::{error::from_err_ptr, sync::Arc};
+use kernel::{
+    error::from_err_ptr,
+    sync::{Arc, ArcBorrow},
+};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Completion {
     pub(crate) tag: usize,
     /// A flushed request fails with [`FLUSHED`].
     pub(crate) status: Result,
-    /// For a successful receive: its length, and the key that the peer had invalidated.
+    /// Means something only for a successful receive.
+    pub(crate) arrival: Arrival,
+}
+
+/// What came with a message.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Arrival {
+    /// The bytes that the device wrote to the receive's memory.
     pub(crate) len: u32,
+    /// The key that the peer invalidated.
     pub(crate) invalidated: Option<u32>,
+    pub(crate) immediate: Option<u32>,
 }
 
 pub(crate) const FLUSHED: Error = ECONNRESET;
@@ -38,14 +50,14 @@ fn to_status(status: bindings::ib_wc_status) -> Result {
     })
 }
 
-pub(crate) trait CqHandler: Send + Sync + Sized {
-    /// Must not sleep.
-    fn on_completion(this: &Arc<Self>, completion: Completion);
+pub(crate) trait CqHandler: Send + Sync {
+    /// Runs on ib_core's workqueue, for one completion at a time and in order. May sleep.
+    fn on_completion(self: ArcBorrow<'_, Self>, completion: Completion);
 }
 
-struct Context<H> {
-    handler: Arc<H>,
-    cqes: KVec<ib_cqe>,
+struct Context {
+    handler: Arc<dyn CqHandler>,
+    cqes: Table<ib_cqe>,
 }
 
 /// A `struct ib_cq`. Dropping it sleeps.
@@ -53,13 +65,13 @@ struct Context<H> {
 /// # Invariants
 ///
 /// `raw` is ours to free, and its `cq_context` is `context`.
-pub(crate) struct Cq<H: CqHandler> {
+pub(crate) struct Cq {
     raw: *mut ib_cq,
-    context: KBox<Context<H>>,
+    context: KBox<Context>,
 }
 
-impl<H: CqHandler> Cq<H> {
-    /// A queue of `size` entries, for the tags below `tags`. Sleeps.
+impl Cq {
+    /// A queue of `size` entries, for the tags below `tags`, on `vector` or any. Sleeps.
     ///
     /// # Safety
     ///
@@ -68,24 +80,28 @@ impl<H: CqHandler> Cq<H> {
         device: &Device,
         size: u32,
         tags: usize,
-        handler: Arc<H>,
+        vector: Option<u32>,
+        handler: Arc<dyn CqHandler>,
     ) -> Result<Self> {
-        let mut cqes = KVec::with_capacity(tags, GFP_KERNEL)?;
+        let mut cqes = Table::with_capacity(tags, GFP_KERNEL)?;
         for _ in 0..tags {
             cqes.push_within_capacity(ib_cqe {
                 done: Some(Self::done),
             })?;
         }
         let context = KBox::new(Context { handler, cqes }, GFP_KERNEL)?;
+        let (device, private) = (device.as_raw(), ptr::from_ref(&*context).cast_mut().cast());
+        let (size, polling) = (size.try_into()?, bindings::IB_POLL_WORKQUEUE);
+        let owner = c"rdma_rw_rs".as_char_ptr();
+        let vector = vector.map(c_int::try_from).transpose()?;
         // SAFETY: The device is valid, and the context outlives the queue.
         let raw = from_err_ptr(unsafe {
-            bindings::__ib_alloc_cq_any(
-                device.as_raw(),
-                ptr::from_ref(&*context).cast_mut().cast(),
-                size.try_into()?,
-                bindings::IB_POLL_WORKQUEUE,
-                c"rdma_rw_rs".as_char_ptr(),
-            )
+            match vector {
+                Some(vector) => {
+                    bindings::__ib_alloc_cq(device, private, size, vector, polling, owner)
+                }
+                None => bindings::__ib_alloc_cq_any(device, private, size, polling, owner),
+            }
         })?;
         // INVARIANT: Just created so.
         Ok(Self { raw, context })
@@ -113,24 +129,31 @@ impl<H: CqHandler> Cq<H> {
     unsafe extern "C" fn done(cq: *mut ib_cq, wc: *mut ib_wc) {
         // SAFETY: The context lives until the queue is freed, and the entry is ours to read. Its
         // unions hold only integers and pointers.
-        let (context, wc, cqe, key) = unsafe {
-            let (context, wc) = (&*(*cq).cq_context.cast::<Context<H>>(), &*wc);
+        let (context, wc, cqe, word) = unsafe {
+            let (context, wc) = (&*(*cq).cq_context.cast::<Context>(), &*wc);
             let cqe = *wc.__bindgen_anon_1.wr_cqe.as_ref();
             (context, wc, cqe, *wc.ex.invalidate_rkey.as_ref())
         };
-        let status = to_status(wc.status);
-        let invalidated = wc.wc_flags & bindings::IB_WC_WITH_INVALIDATE as c_int != 0;
+        let has = |flag| wc.wc_flags & flag as c_int != 0;
         let completion = Completion {
             tag: cqe.addr().wrapping_sub(context.cqes.as_ptr().addr()) / size_of::<ib_cqe>(),
-            status,
-            len: wc.byte_len,
-            invalidated: (status.is_ok() && invalidated).then_some(key),
+            status: to_status(wc.status),
+            arrival: Arrival {
+                // A WRITE with immediate data takes a receive, but its bytes go elsewhere.
+                len: if wc.opcode == bindings::IB_WC_RECV {
+                    wc.byte_len
+                } else {
+                    0
+                },
+                invalidated: has(bindings::IB_WC_WITH_INVALIDATE).then_some(word),
+                immediate: has(bindings::IB_WC_WITH_IMM).then_some(u32::from_be(word)),
+            },
         };
-        H::on_completion(&context.handler, completion);
+        context.handler.as_arc_borrow().on_completion(completion);
     }
 }
 
-impl<H: CqHandler> Drop for Cq<H> {
+impl Drop for Cq {
     fn drop(&mut self) {
         // SAFETY: By the type invariant. This waits for a handler that is running.
         unsafe { bindings::ib_free_cq(self.raw) };

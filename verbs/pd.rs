@@ -28,6 +28,12 @@ impl Pd {
     pub(crate) fn as_raw(&self) -> *mut bindings::ib_pd {
         self.0
     }
+
+    /// The key under which the device reaches any mapped local memory.
+    pub(crate) fn local_dma_lkey(&self) -> u32 {
+        // SAFETY: By the type invariant the PD exists, and the field is constant.
+        unsafe { (*self.0).local_dma_lkey }
+    }
 }
 
 impl Drop for Pd {

@@ -170,12 +170,15 @@ mod tests {
     }
 
     #[test]
-    fn completions_may_come_before_the_post_returns() -> Result {
+    fn a_completion_that_comes_before_the_post_returns_waits_for_it() -> Result {
         let device = strict()?;
         let pair = Pair::new(STRICT, &config())?;
-        device.set_timing(Timing::BeforePostReturns);
+        device.set_timing(Timing::Immediate);
         let (registration, region) = pair.expose(buffer(&[50], 1)?, Access::Read)?;
+        // The device gives the handler a second to get in before this post returns.
+        device.set_timing(Timing::BeforePostReturns);
         drop(pair.peer.read(region, LONG)?);
+        device.set_timing(Timing::Immediate);
         let sink = buffer(&[20, 30], 2)?;
         ensure!(holds(
             &pair.peer.read_into(sink, region, LONG)?.wait(LONG)?,
@@ -183,7 +186,7 @@ mod tests {
             1
         ));
         registration.invalidate().wait(LONG)?;
-        ensure!(device.counts().early_completions > 0);
+        ensure_eq!(device.counts().early_completions, 0);
         remove(device, 0)
     }
 
@@ -205,5 +208,17 @@ mod tests {
         ensure_eq!(failure(innocent)?.error, ECONNRESET);
         ensure_eq!(pair.peer.error(), Some(EACCES));
         remove(device, 1)
+    }
+
+    #[test]
+    fn a_device_that_refuses_local_invalidation_is_named() -> Result {
+        let device = strict()?;
+        let pair = Pair::new(STRICT, &config())?;
+        let (registration, _) = pair.expose(buffer(&[64], 1)?, Access::Write)?;
+        device.fail_after(Fault::LocalInvalidation, 0);
+        let failed = failure(registration.invalidate())?;
+        ensure!(failed.error == EOPNOTSUPP && holds(&failed.buffer, 64, 1));
+        ensure_eq!(pair.owner.error(), Some(EOPNOTSUPP));
+        remove(device, 0)
     }
 }

@@ -5,13 +5,17 @@
 use kernel::prelude::*;
 
 mod buffer;
+mod callbacks;
 mod faults;
 mod ownership;
+mod quiescence;
+mod recorder;
 mod rig;
 mod setup;
 #[path = "../faults/safe_api.rs"]
 mod sweeps;
 mod traffic;
+mod waiting;
 
 module! {
     type: Tests,

@@ -54,13 +54,14 @@ mod tests {
     fn a_dropped_registration_is_invalidated_before_it_is_freed() -> Result {
         let device = strict()?;
         let pair = Pair::new(STRICT, &config())?;
-        let idle = device.counts().mappings;
         let (registration, _) = pair.expose(Buffer::new(100)?, Access::Write)?;
+        let idle = device.counts().mappings - 1;
         device.hold_completions(true);
         drop_atomically(registration)?;
         eventually(|| device.counts().local_invalidations == 1)?;
-        ensure_eq!(device.counts().mappings, idle + 1);
+        let held = device.counts().mappings;
         device.hold_completions(false);
+        ensure_eq!(held, idle + 1);
         eventually(|| device.counts().mappings == idle)?;
         remove(device, 0)
     }

@@ -3,10 +3,15 @@
 //! Connecting, and being refused.
 
 use crate::rig::*;
-use core::{net::SocketAddr, ops::RangeInclusive};
+use core::{
+    net::{Ipv6Addr, SocketAddr},
+    ops::RangeInclusive,
+};
 use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq};
-use rdma_rw_rs::conn::{Access, Config, Connection, Endpoint, Listener};
+use rdma_rw_rs::conn::{
+    Access, Buffer, Config, Connection, Endpoint, Listener, Namespace, Transport,
+};
 use rdma_strict::{Device, Dma, Profile};
 
 #[kunit_tests(conn_setup)]
@@ -53,14 +58,17 @@ mod tests {
     #[test]
     fn a_bad_config_is_refused() -> Result {
         type Spoiler = fn(&mut Config<'_>);
-        let cases: [(Spoiler, Error); 6] = [
+        let cases: [(Spoiler, Error); 9] = [
             (|config| config.receives = 0, EINVAL),
             (|config| config.max_message = usize::MAX, EINVAL),
             (
                 |config| config.transfer_mrs = RangeInclusive::new(2, 1),
                 EINVAL,
             ),
-            (|config| config.private_data = &[0; 256], EINVAL),
+            (|config| config.private_data = &[0; 256], EMSGSIZE),
+            (|config| config.retry_count = 8, EINVAL),
+            (|config| config.max_payload = usize::MAX, E2BIG),
+            (|config| config.completion_vector = Some(u32::MAX), E2BIG),
             (|config| config.send_queue = u32::MAX, E2BIG),
             (|config| config.registration_mrs = 0..=u32::MAX, E2BIG),
         ];
@@ -86,5 +94,101 @@ mod tests {
         owner.send(b"still works", LONG)?;
         ensure_eq!(&*peer.receive(LONG)?, b"still works");
         remove(device, 0)
+    }
+
+    #[test]
+    fn the_most_private_data_arrives_and_more_is_refused() -> Result {
+        const BYTES: [u8; 256] = [7; 256];
+        for (address, request, reject) in [(RXE, 56, 148), (SIW, 251, 251)] {
+            let listener = Listener::bind(SocketAddr::new(address, 0))?;
+            let mut config = tiny();
+            config.private_data = &BYTES[..=request];
+            let refused = Connection::connect(listener.address(), &config, LONG);
+            ensure_eq!(error_of(refused), Some(EMSGSIZE));
+            config.private_data = &BYTES[..request];
+            for (len, outcome, arrives) in
+                [(reject, Ok(()), reject), (reject + 1, Err(EMSGSIZE), 0)]
+            {
+                let connecting = Endpoint::resolve(listener.address(), LONG)?.connect(&config)?;
+                let incoming = listener.next(LONG)?;
+                ensure!(incoming.private_data().starts_with(config.private_data));
+                ensure_eq!(incoming.reject(&BYTES[..len]), outcome);
+                let ending = connecting.answer(LONG).err().ok_or(EEXIST)?;
+                let sevens = ending.private_data().iter().filter(|&&byte| byte == 7);
+                ensure_eq!((ending.error, sevens.count()), (ECONNREFUSED, arrives));
+            }
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn one_listener_serves_both_families_and_knows_the_path() -> Result {
+        let listener = Listener::bind(SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), 0))?;
+        let v6 = |last| Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, last).into();
+        let (roce, iwarp, namespace) = (Transport::Roce, Transport::Iwarp, Namespace::current()?);
+        for (port, (address, transport)) in
+            (1001..).zip([(RXE, roce), (v6(1), roce), (SIW, iwarp), (v6(2), iwarp)])
+        {
+            let [from, to] =
+                [port, listener.address().port()].map(|port| SocketAddr::new(address, port));
+            let connecting =
+                Endpoint::resolve_in(&namespace, Some(from), to, LONG)?.connect(&tiny())?;
+            let passive = listener.accept(&tiny(), LONG)?;
+            let active = connecting.established(LONG)?;
+            for (path, local, peer) in [(active.path(), from, to), (passive.path(), to, from)] {
+                let plain = |address: SocketAddr| (address.ip(), address.port());
+                ensure_eq!([path.local, path.peer].map(plain), [local, peer].map(plain));
+                ensure!(path.transport == transport && path.namespace == namespace);
+            }
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_read_that_the_peer_would_not_answer_is_refused() -> Result {
+        let mut deaf = config();
+        deaf.responder_resources = 0;
+        // An accepting siw raises its resources, so there only the other side can have none.
+        for (address, active_is_deaf) in [(RXE, false), (RXE, true), (SIW, true)] {
+            let listener = Listener::bind(SocketAddr::new(address, 0))?;
+            let [active, passive] = [active_is_deaf, !active_is_deaf].map(|is_deaf| {
+                if is_deaf {
+                    deaf.clone()
+                } else {
+                    config()
+                }
+            });
+            let connecting = Endpoint::resolve(listener.address(), LONG)?.connect(&active)?;
+            let passive = listener.accept(&passive, LONG)?;
+            let active = connecting.established(LONG)?;
+            let (owner, peer) = if active_is_deaf {
+                (active, passive)
+            } else {
+                (passive, active)
+            };
+            let pair = Pair { owner, peer };
+            let (_source, region) = pair.expose(Buffer::new(8)?, Access::Read)?;
+            ensure_eq!(error_of(pair.peer.read(region, LONG)), Some(EOPNOTSUPP));
+
+            let pair = Pair {
+                owner: pair.peer,
+                peer: pair.owner,
+            };
+            let (_source, region) = pair.expose(buffer(&[8], 1)?, Access::Read)?;
+            ensure!(holds(&pair.peer.read(region, LONG)?.wait(LONG)?, 8, 1));
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn without_rnr_retries_a_message_too_many_ends_the_connection() -> Result {
+        let mut config = tiny();
+        config.rnr_retry_count = 0;
+        let pair = Pair::new(RXE, &config)?;
+        pair.owner.send(b"fits", LONG)?;
+        pair.owner.send(b"finds no receive", LONG)?;
+        pair.owner.wait_closed(LONG)?;
+        ensure_eq!(pair.owner.error(), Some(ENOBUFS));
+        Ok(())
     }
 }

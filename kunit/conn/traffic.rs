@@ -198,7 +198,7 @@ mod tests {
 
         let never = pair.peer.read_into(buffer(&[1; 5], 1)?, region, LONG);
         ensure_eq!(error_of(never), Some(E2BIG));
-        ensure_eq!(pair.peer.usage().transfer_mrs, 4);
+        ensure_eq!(pair.peer.usage().transfer_mrs, 1);
 
         ensure_eq!(error_of(register(&[1; 2], BRIEF)), Some(EAGAIN));
         let _all = race(move || drop(held), || register(&[1; 4], LONG))??;
@@ -306,5 +306,18 @@ mod tests {
             ensure_eq!(pair.peer.error(), None);
             Ok(())
         })
+    }
+
+    #[test]
+    fn a_registration_does_not_make_never_look_like_later() -> Result {
+        let device = strict()?;
+        let mut config = config();
+        (config.force_mr, config.transfer_mrs) = (true, 1..=1);
+        let pair = Pair::new(STRICT, &config)?;
+        let (_theirs, region) = pair.expose(Buffer::new(8)?, Access::Write)?;
+        let _ours = pair.peer.register(Buffer::new(8)?, Access::Read, LONG)?;
+        let refused = pair.peer.write(buffer(&[1, 1], 1)?, region, BRIEF);
+        ensure_eq!(error_of(refused), Some(E2BIG));
+        remove(device, 0)
     }
 }

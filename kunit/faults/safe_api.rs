@@ -5,11 +5,11 @@
 //!
 //! A module of `kunit/conn`, whose helpers it uses.
 
-use crate::rig::*;
+use crate::{recorder::*, rig::*};
 use core::net::{IpAddr, SocketAddr};
 use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq, Injection};
-use rdma_rw_rs::conn::{Access, Buffer, Endpoint, Listener};
+use rdma_rw_rs::conn::{Access, Batch, Buffer, Endpoint, Listener, Region, Server};
 use rdma_strict::{Device, Dma, Fault, Profile};
 
 /// Uses every operation. Wrong bytes are `EBADMSG`.
@@ -60,7 +60,8 @@ fn is_empty(device: &Device) -> Result {
     Ok(())
 }
 
-/// Returns how many exchanges failed. With `fresh`, each has pools that still have to grow.
+/// Returns how many exchanges failed. With `fresh`, each has pools that still have to grow, and
+/// memory to allocate and map that a connection keeps.
 fn sweep_exchange(address: IpAddr, injection: Injection<'_>, fresh: bool) -> Result<u32> {
     let listener = Listener::bind(SocketAddr::new(address, 0))?;
     let (mut pair, mut failures) = (Pair::through(&listener, &config())?, 0);
@@ -108,6 +109,77 @@ fn sweep_step<T>(injection: Injection<'_>, step: impl Fn() -> Result<T>) -> Resu
     Ok((last?, failures))
 }
 
+/// Posts a batch of each kind, and returns how many were refused or failed. Every one that started
+/// must come back, with its buffer.
+fn post_batches(
+    ends: &Mixed,
+    regions: [&[Region]; 2],
+    injection: Injection<'_>,
+    passes: u32,
+) -> Result<(u32, bool)> {
+    let (queue, mut failed, mut started) = (&ends.client, 0, 0);
+    let (sources, mut sink) = ([buffer(&[10, 20], 3)?.freeze()?], buffer(&[10, 20], 2)?);
+    let mut own = buffer(&[30], 4)?;
+    let (waited, struck) = injection.during(passes, || {
+        let mut note = |posted: Result| {
+            if posted.is_ok() {
+                started += 1
+            } else {
+                failed += 1
+            }
+        };
+        let registration = queue.register(core::mem::take(&mut own), Access::Read);
+        let batch = Batch::write(0, &sources, regions[1])
+            .send(b"ab")
+            .payload(&sources);
+        note(queue.post(batch).map_err(Error::from));
+        note(
+            queue
+                .post(Batch::read(30, core::mem::take(&mut sink), regions[0]))
+                .map_err(Error::from),
+        );
+        note(
+            registration
+                .map_err(Error::from)
+                .and_then(|registration| Ok(queue.invalidate(30, registration)?)),
+        );
+        while started > 0 {
+            let record = ends.log.next()?;
+            if let Call::Done(len, status) = record.call {
+                ensure_eq!(record.buffer.len(), len as usize);
+                (started, failed) = (started - 1, failed + u32::from(status.is_err()));
+            }
+        }
+        Ok(())
+    });
+    waited?;
+    let [source] = sources;
+    ensure!(source.thaw().is_some());
+    Ok((failed, struck))
+}
+
+/// Returns how many batches failed. Each try has a new connection, which has allocated nothing.
+fn sweep_batches(injection: Injection<'_>, device: &Device) -> Result<u32> {
+    let (mut config, mut failures) = (tiny(), 0);
+    (config.transfer_mrs, config.registration_mrs) = (3..=3, 3..=3);
+    Injection::sweep(|passes| {
+        let ends = Mixed::new(STRICT, &config)?;
+        let source = ends
+            .peer
+            .register(buffer(&[15, 15], 1)?, Access::Read, LONG)?;
+        let sink = ends.expose(Buffer::new(30)?, Access::Write)?;
+        let (failed, struck) =
+            post_batches(&ends, [source.regions(), sink.regions()], injection, passes)?;
+        ensure!(struck || failed == 0);
+        failures += u32::from(failed > 0);
+        ends.client.stop();
+        ends.peer.wait_closed(LONG)?;
+        is_empty(device)?;
+        Ok(struck)
+    })?;
+    Ok(failures)
+}
+
 #[kunit_tests(faults_safe_api)]
 mod tests {
     use super::*;
@@ -115,8 +187,9 @@ mod tests {
     #[test]
     fn each_allocation_of_an_exchange() -> Result {
         everywhere(0, |address| {
-            let failures = sweep_exchange(address, Injection::Allocation, false)?;
-            ensure!(failures >= 25, "{failures}");
+            let fresh = address == STRICT;
+            let failures = sweep_exchange(address, Injection::Allocation, fresh)?;
+            ensure!(failures >= if fresh { 25 } else { 10 }, "{failures}");
             Ok(())
         })
     }
@@ -132,8 +205,9 @@ mod tests {
             (Fault::Execution, 12),
         ] {
             let injection = Injection::Device(&device, fault);
-            let failures = sweep_exchange(STRICT, injection, fault == Fault::Allocation)
-                .inspect_err(|_| pr_err!("{fault:?}\n"))?;
+            let fresh = matches!(fault, Fault::Allocation | Fault::DmaMapping);
+            let failures =
+                sweep_exchange(STRICT, injection, fresh).inspect_err(|_| pr_err!("{fault:?}\n"))?;
             ensure!(failures >= at_least, "{fault:?}: {failures}");
         }
         remove(device, 0)
@@ -191,5 +265,77 @@ mod tests {
         })?;
         ensure!(failures >= 4, "{failures}");
         Ok(())
+    }
+
+    #[test]
+    fn each_step_of_a_batch() -> Result {
+        let device = Device::on_netdev(&Profile::CXGB4, Dma::Iommu, c"strict-net")?;
+        let failures = sweep_batches(Injection::Allocation, &device)?;
+        ensure!(failures >= 10, "{failures}");
+        for (fault, at_least) in [
+            (Fault::DmaMapping, 5),
+            (Fault::MrMapping, 4),
+            (Fault::Post, 10),
+            (Fault::Execution, 10),
+        ] {
+            let failures = sweep_batches(Injection::Device(&device, fault), &device)?;
+            ensure!(failures >= at_least, "{fault:?}: {failures}");
+        }
+        remove(device, 0)
+    }
+
+    #[test]
+    fn each_allocation_of_serving_and_attaching() -> Result {
+        let device = strict()?;
+        let start = || Server::start(SocketAddr::new(STRICT, 0), |_| {});
+        let (server, failures) = sweep_step(Injection::Allocation, start)?;
+        ensure!(failures >= 3, "{failures}");
+        let failures = Injection::sweep(|passes| {
+            let (endpoint, log) = (Endpoint::resolve(server.address(), LONG)?, Log::new()?);
+            let attach = || endpoint.attach(&tiny(), Recorder(log.clone()));
+            let (client, struck) = Injection::Allocation.during(passes, attach);
+            if let Ok(client) = client {
+                client.stop();
+                ensure!(matches!(log.next()?.call, Call::Closed(_)));
+            }
+            log.expect(Call::Dropped)?;
+            Ok(struck)
+        })?;
+        ensure!(failures >= 15, "{failures}");
+        server.stop();
+        remove(device, 0)
+    }
+
+    #[test]
+    fn the_steady_state_allocates_only_what_the_caller_keeps() -> Result {
+        let device = Device::on_netdev(&Profile::CXGB4, Dma::Virtual, c"strict-net")?;
+        let Pair { owner, peer } = &Pair::new(STRICT, &tiny())?;
+        let mut buffers = [buffer(&[64], 1)?, buffer(&[64], 2)?];
+        let mut exchange = || -> Result {
+            let [source, sink] = core::mem::take(&mut buffers);
+            let sink = owner.register(sink, Access::Write, LONG)?;
+            owner.send(b"keys", LONG)?;
+            owner.flush(LONG)?;
+            peer.receive(LONG)?;
+            let source = peer.write(source, sink.regions()[0], LONG)?.wait(LONG)?;
+            peer.send_and_invalidate(b"done", sink.regions()[0].key, LONG)?;
+            peer.flush(LONG)?;
+            owner.receive(LONG)?;
+            buffers = [source, sink.invalidate().wait(LONG)?];
+            Ok(())
+        };
+        // Two places take turns on the owner's side.
+        exchange()?;
+        exchange()?;
+        // The regions, and the two messages that were received.
+        ensure_eq!(
+            Injection::Allocation.during(3, &mut exchange),
+            (Ok(()), false)
+        );
+        ensure_eq!(
+            Injection::Allocation.during(2, &mut exchange),
+            (Err(ENOMEM), true)
+        );
+        remove(device, 0)
     }
 }

@@ -5,7 +5,7 @@
 use crate::bindings::{self, bvec_iter, dma_data_direction, lock_class_key, spinlock_t};
 use kernel::{
     prelude::*,
-    sync::lock::{spinlock::SpinLockBackend, Backend, Guard, Lock},
+    sync::lock::{spinlock::SpinLockBackend, Backend, Lock},
 };
 
 #[inline(always)]
@@ -44,7 +44,6 @@ pub(crate) mod codes {
 }
 
 pub(crate) type SpinLockIrq<T> = Lock<T, IrqSave>;
-pub(crate) type SpinLockIrqGuard<'a, T> = Guard<'a, T, IrqSave>;
 
 macro_rules! new_spinlock_irq {
     ($inner:expr) => {

@@ -6,7 +6,7 @@
 
 use kernel::{prelude::*, time::Delta};
 use rdma_rw_rs::{
-    conn::{Access, Buffer, Connection, Region},
+    conn::{Access, Batch, Buffer, Connection, Frozen, Queue, Received, Region, Request, Server},
     mr_pool::MrPool,
 };
 
@@ -48,4 +48,37 @@ pub fn returned_twice(pool: MrPool<'_>) -> Result {
     drop(lease);
     drop(lease); // E0382
     Ok(())
+}
+
+/// Changes a source that an operation may share.
+pub fn shared(source: &mut Frozen) {
+    for chunk in source.chunks() {
+        chunk[0] = 1; // E0594
+    }
+}
+
+/// Changes a buffer after freezing it.
+pub fn frozen(mut buffer: Buffer) -> Result<Frozen> {
+    let source = buffer.freeze()?;
+    buffer.copy_from(0, b"x")?; // E0382
+    Ok(source)
+}
+
+/// Reads the sink of a batch.
+pub fn batched(queue: &Queue<()>, sink: Buffer, regions: &[Region]) -> Result<usize> {
+    queue.post(Batch::read((), sink, regions))?;
+    Ok(sink.chunks().count()) // E0382
+}
+
+/// Keeps the bytes of a message whose receive is posted again.
+pub fn kept<'a>(message: Received<'a>) -> &'a [u8] {
+    &message // E0515
+}
+
+/// Keeps a request until its server may have stopped.
+pub fn deferred(address: core::net::SocketAddr) -> Result<Server> {
+    let mut later = KVec::<Request<'static>>::new();
+    Server::start(address, move |request| {
+        let _ = later.push(request, GFP_KERNEL); // E0521
+    })
 }

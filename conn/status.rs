@@ -1,0 +1,118 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! How far a connection has come, and why it ends. All of it can change where sleeping is a bug.
+
+use super::limits::Limits;
+use crate::{
+    prelude::*,
+    verbs::{
+        alloc::Table,
+        cm::Terms,
+        driver::{Driver, Transport},
+    },
+};
+
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub(super) enum Stage {
+    #[default]
+    New,
+    AddressResolved,
+    RouteResolved,
+    Established,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct PrivateData {
+    bytes: [u8; u8::MAX as usize],
+    len: u8,
+}
+
+impl PrivateData {
+    pub(super) fn new(data: &[u8]) -> Self {
+        let mut bytes = [0; u8::MAX as usize];
+        let len = data.len().min(bytes.len());
+        bytes[..len].copy_from_slice(&data[..len]);
+        Self {
+            bytes,
+            len: len as u8,
+        }
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len.into()]
+    }
+}
+
+/// The [`Terms`] of the peer's connection request, or of its acceptance.
+#[derive(Clone, Copy)]
+pub(super) struct PeerTerms {
+    pub(super) private_data: PrivateData,
+    /// As the connection manager has them: from our side.
+    pub(super) responder_resources: u8,
+    pub(super) initiator_depth: u8,
+    pub(super) is_request: bool,
+}
+
+impl PeerTerms {
+    pub(super) fn new(terms: Terms<'_>, is_request: bool) -> Self {
+        Self {
+            private_data: PrivateData::new(terms.private_data),
+            responder_resources: terms.responder_resources,
+            initiator_depth: terms.initiator_depth,
+            is_request,
+        }
+    }
+
+    pub(super) fn answers_reads(&self, limits: &Limits) -> bool {
+        let depth = match (self.is_request, limits.transport, limits.driver) {
+            // In an acceptance siw swaps the two, and the iWARP adapters do not agree.
+            (false, Transport::Iwarp, Driver::Siw) => self.responder_resources,
+            (false, Transport::Iwarp, _) => self.responder_resources.max(self.initiator_depth),
+            _ => self.initiator_depth,
+        };
+        depth.min(limits.initiator_depth) > 0
+    }
+}
+
+/// Why a connection ended, or never began. `?` keeps only the error.
+#[derive(Clone, Copy)]
+pub struct Ending {
+    /// `ECONNREFUSED` if the peer declined or nothing listens.
+    pub error: Error,
+    rejection: PrivateData,
+}
+
+impl Ending {
+    /// What the peer sent with its rejection, perhaps padded with zeroes.
+    pub fn private_data(&self) -> &[u8] {
+        self.rejection.bytes()
+    }
+}
+
+impl From<Ending> for Error {
+    fn from(ending: Ending) -> Self {
+        ending.error
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Status {
+    pub(super) stage: Stage,
+    pub(super) peer: Option<PeerTerms>,
+    pub(super) rejection: Option<PrivateData>,
+    /// Why the connection is ending. From then on the worker is not queued again.
+    pub(super) closing: Option<Error>,
+    pub(super) torn_down: bool,
+    pub(super) timer_has_fired: bool,
+    /// The operations whose handles were dropped. Has room for all.
+    pub(super) disowned: Table<usize>,
+}
+
+impl Status {
+    pub(super) fn ending(&self, error: Error) -> Ending {
+        Ending {
+            error,
+            rejection: self.rejection.unwrap_or_else(|| PrivateData::new(&[])),
+        }
+    }
+}
