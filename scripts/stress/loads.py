@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -94,6 +94,19 @@ class Load(abc.ABC):
         wrong = [slot for slot in self.slots if self.ledger.get(slot, WRONG)]
         assert not wrong, f"{self.ledger.name} read wrong bytes in slots {wrong}"
         return [self.ledger.get(slot, VERIFIED) for slot in self.slots]
+
+
+def _await_checks(load: Load, goals: Sequence[int]) -> None:
+    def advanced() -> bool:
+        return all(now >= goal for now, goal in zip(load.progress(), goals, strict=True))
+
+    wait_until(advanced, f"{load.ledger.name} makes progress")
+
+
+def await_checks(loads: Sequence[Load], count: int) -> None:
+    """Until each thread has made so many more. The second is of a write that began later."""
+    for load, before in [(load, load.progress()) for load in loads]:
+        _await_checks(load, [done + count for done in before])
 
 
 class Blocks(Load):

@@ -36,13 +36,13 @@ class Target:
 
 
 class Host:
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self, address: str, name: str | None = None, port: int = 4420) -> None:
+        self._address, self._name, self._port = address, name or _name(address), port
 
     def _controller(self) -> Path | None:
         for name in Path("/sys/class/nvme").glob("*/subsysnqn"):
             try:
-                if name.read_text().strip() == _name(self._address):
+                if name.read_text().strip() == self._name:
                     return name.parent
             except OSError:
                 continue
@@ -57,7 +57,7 @@ class Host:
 
     def try_to_connect(self) -> bool:
         options = (
-            f"transport=rdma,traddr={self._address},trsvcid=4420,nqn={_name(self._address)},"
+            f"transport=rdma,traddr={self._address},trsvcid={self._port},nqn={self._name},"
             "nr_io_queues=1,queue_size=16,keep_alive_tmo=40,reconnect_delay=1,ctrl_loss_tmo=-1"
         )
         try:
@@ -70,6 +70,14 @@ class Host:
 
     def connect(self) -> None:
         wait_until(self.try_to_connect, f"NVMe-oF connects to {self._address}")
+
+    def reset(self) -> None:
+        if controller := self._controller():
+            (controller / "reset_controller").write_text("1")
+
+    def reconnect(self) -> None:
+        self.disconnect()
+        self.connect()
 
     def disconnect(self) -> None:
         if controller := self._controller():

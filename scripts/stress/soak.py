@@ -9,7 +9,7 @@ from functools import partial
 
 from lib.frwr.device import Session
 
-from . import DEBUG, scripted, shell, troubles
+from . import DEBUG, sample_target, scripted, shell, troubles
 from .sites import LOCAL, ON_THE_WIRE
 from .stage import WITH_LIBRARY, Scene, Stage
 from .troubles import Trouble
@@ -34,6 +34,13 @@ def _with_the_scripted_peer(chance: random.Random) -> Trouble:
     return misbehave_and_inject_faults
 
 
+def _with_the_sample_target(chance: random.Random) -> Trouble:
+    def serve_from_safe_rust(_: Stage, scene: Scene) -> int:
+        return sample_target.serve_and_cut(scene.site, chance)
+
+    return serve_from_safe_rust
+
+
 def main(seconds: int, seed: int) -> None:
     chance = random.Random(seed)
     stage = Stage(LOCAL + ON_THE_WIRE)
@@ -43,7 +50,8 @@ def main(seconds: int, seed: int) -> None:
     # A round on the wire takes several times as long.
     rounds += [(s, trouble) for s, trouble in rounds if not s.site.peer] * (1 if DEBUG else 6)
     if WITH_LIBRARY:
-        rounds += [(s, _with_the_scripted_peer(chance)) for s in stage.scenes if not s.site.peer]
+        own = [_with_the_scripted_peer(chance), _with_the_sample_target(chance)]
+        rounds += [(s, trouble) for s in stage.scenes for trouble in own if not s.site.peer]
 
     start, cuts = time.monotonic(), 0
     done = Counter[str]()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import DEBUG, counters, nvme, shell, succeeds, wait_until
 from .ledger import Ledger
-from .loads import STORAGE_BYTES, Copies, Load
+from .loads import STORAGE_BYTES, Copies, Load, await_checks
 from .sites import EXPORT, WIRE, Initiators, Site, remove_leftovers, start_nfsd
 
 WITH_LIBRARY = os.environ.get("GUEST_CONSUMERS") == "rust"
@@ -48,9 +48,7 @@ class Scene:
             wait_until(lambda: (WIRE / "running").read_text() == "none", "the peer stops its load")
 
     def await_checks(self, count: int) -> None:
-        """Until each thread has made so many more. The second is of a write that began later."""
-        for load, before in [(load, load.progress()) for load in self._loads]:
-            _await_checks(load, [done + count for done in before])
+        await_checks(self._loads, count)
 
     @contextlib.contextmanager
     def server_may_hang_up(self) -> Iterator[None]:
@@ -73,13 +71,6 @@ class Scene:
 
     def checks(self) -> int:
         return sum(sum(load.progress()) for load in self._loads)
-
-
-def _await_checks(load: Load, goals: Sequence[int]) -> None:
-    def advanced() -> bool:
-        return all(now >= goal for now, goal in zip(load.progress(), goals, strict=True))
-
-    wait_until(advanced, f"{load.ledger.name} makes progress")
 
 
 class Stage:

@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An NVMe over Fabrics target with one namespace in RAM. It authenticates nobody.
+//!
+//! This file starts the server, and `session.rs` is the protocol. The rest is NVMe, not RDMA.
+
+#![forbid(unsafe_code)]
+
+mod admin;
+mod command;
+mod disk;
+mod session;
+mod subsystem;
+
+use core::net::{Ipv6Addr, SocketAddr};
+use kernel::sync::Arc;
+use rdma_rw_rs::{conn::Server, prelude::*};
+use session::Session;
+use subsystem::Subsystem;
+
+module! {
+    type: Target,
+    name: "rdma_nvme_target",
+    description: "Sample NVMe-oF target for rdma_rw_rs",
+    license: "GPL v2",
+    params: {
+        port: u16 {
+            default: 4420,
+            description: "The port to listen on, at every address",
+        },
+        mib: u32 {
+            default: 64,
+            description: "The size of the namespace in MiB",
+        },
+    },
+}
+
+/// Unloading drops the server, which ends its connections.
+struct Target {
+    _server: Server,
+}
+
+impl kernel::Module for Target {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        let disk = disk::Disk::new(module_parameters::mib.value());
+        let subsystem = Arc::pin_init(Subsystem::new(disk), GFP_KERNEL)?;
+        let address = SocketAddr::new(
+            Ipv6Addr::UNSPECIFIED.into(),
+            module_parameters::port.value(),
+        );
+        let server = Server::start(address, move |request| {
+            if let Err(error) = Session::answer(request, &subsystem) {
+                pr_warn!("cannot answer a connection request: {error:?}\n");
+            }
+        })?;
+        Ok(Self { _server: server })
+    }
+}
