@@ -20,4 +20,8 @@ RUSTFLAGS_kunit/conn/lib.o = $(use_fixture) --crate-name rdma_conn_tests
 $(obj)/kunit/conn/lib.o: $(obj)/kunit/fixture/lib.o
 else
 $(eval $(call conn_module,rdma_conn_probe,kunit/conn/probe))
+$(eval $(call conn_module,rdma_conn_bench,kunit/conn/bench/safe))
+
+obj-m += rdma_conn_bench_verbs.o
+rdma_conn_bench_verbs-y := kunit/conn/bench/verbs.o kunit/conn/bench/loopback.o
 endif
