@@ -156,6 +156,10 @@ fn peers_that_gave_up() -> Result {
     let mut config = small();
     config.private_data = b"alive";
     let connecting = Endpoint::resolve(listener.address(), TIMEOUT)?.connect(&config)?;
+    // The one that is alive has only siw's time-out, which accepting all the others could outlast.
+    for _ in 0..120 {
+        listener.next(TIMEOUT)?;
+    }
     // siw may not have seen the last ones go yet.
     while listener.accept(&small(), TIMEOUT)?.private_data() != b"alive" {}
     connecting.established(TIMEOUT).map(drop)
