@@ -4,6 +4,7 @@
 import contextlib
 import fcntl
 import os
+import random
 import re
 import signal
 import struct
@@ -160,12 +161,18 @@ def finishes_with_bounced_tails(calls):
         session(STRICT, EXPORT, requests=calls, depth=2) as client,
     ):
         fragment_bounce_buffers(holder, client)
-        before = client.statistics()["registered"]
-        for rounds in range(1, 1000):
+        chance, rounds, tails = random.Random(0), 0, 0
+        # About one round in 200 meets one.
+        while rounds < 10_000 and not (tails and client.statistics()["most_mrs"] > calls * 16):
+            # Without this the rounds fall into a cycle, which may miss every held half page.
+            (EXPORT / "gap").write_bytes(bytes(chance.randrange(1, 32) * 4096))
+            client.open("gap")
+            read_all(client)
+            before = client.statistics()["registered"]
             client.open("file")
             assert read_all(client) == content
-            if client.statistics()["registered"] - before >= rounds * calls * 16 + 5:
-                break
+            tails += client.statistics()["registered"] - before - calls * 16
+            rounds += 1
         counters = client.statistics()
         holder.discard()
     print("#", rounds, counters)
