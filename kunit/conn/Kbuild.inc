@@ -10,7 +10,6 @@ endef
 
 $(eval $(call conn_module,rdma_frwr_peer,kunit/conn/peer))
 $(eval $(call conn_module,rdma_conn_races,kunit/conn/races))
-$(eval $(call conn_module,rdma_nvme_target,samples/nvme_target/rdma_nvme_target))
 
 ifeq ($(CONFIG_KUNIT),y)
 obj-m += rdma_conn_tests.o

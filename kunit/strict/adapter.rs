@@ -2,14 +2,23 @@
 
 //! The hardware, as a model behind one lock.
 
+use core::ops::DerefMut;
+
 use kernel::{
-    new_delayed_work, new_mutex, new_spinlock_irq, new_work,
+    new_delayed_work, new_mutex, new_work,
     prelude::*,
-    sync::{Arc, ArcBorrow, Mutex, SpinLockIrq, SpinLockIrqGuard},
+    sync::{Arc, ArcBorrow, Mutex},
     workqueue::{self, impl_has_delayed_work, impl_has_work, DelayedWork, Work, WorkItem},
 };
 
-use crate::{bindings, bus::Bus, cm, faults::Countdowns, Counts, Fault, Profile, Rule, Timing};
+use crate::{
+    bindings,
+    bus::Bus,
+    cm,
+    compat::{new_spinlock_irq, SpinLockIrq},
+    faults::Countdowns,
+    Counts, Fault, Profile, Rule, Timing,
+};
 
 pub(crate) mod cq;
 mod execute;
@@ -99,7 +108,7 @@ impl Adapter {
     }
 
     /// For changes that post no WR and fail no QP. The others need [`Self::update`].
-    pub(crate) fn lock(&self) -> SpinLockIrqGuard<'_, State> {
+    pub(crate) fn lock(&self) -> impl DerefMut<Target = State> + '_ {
         self.state.lock()
     }
 

@@ -14,6 +14,8 @@
 )]
 
 pub(crate) use rdma_rw_rs::bindings::*;
+#[cfg(linux_7_2)]
+pub(crate) type rcu_gp_seq = rcu_gp_oldstate;
 
 include!(concat!(
     env!("RDMA_RW_RS_OBJ"),

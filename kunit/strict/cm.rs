@@ -5,7 +5,8 @@
 //! Events are reported under the manager's mutex and never under the adapter's lock, since the
 //! iWARP CM looks QPs up while it holds the lock that reporting takes.
 
-use kernel::{prelude::*, sync::ArcBorrow};
+use kernel::sync::ArcBorrow;
+use rdma_rw_rs::prelude::*;
 
 use crate::{
     adapter::{Adapter, MAX_READ_DEPTH},

@@ -4,7 +4,8 @@
 
 use core::ptr::NonNull;
 
-use kernel::{error::to_result, prelude::*, sync::Arc, types::ScopeGuard};
+use kernel::{error::to_result, sync::Arc, types::ScopeGuard};
+use rdma_rw_rs::prelude::*;
 
 use crate::{
     adapter::Adapter, bindings, bus::Bus, cm, faults::Countdown, verbs, Counts, Dma, Fault,

@@ -26,6 +26,14 @@ mod profile;
 mod rule;
 mod verbs;
 
+/// The library's answers to what differs between kernels, which it does not export.
+#[path = "../../verbs"]
+#[allow(dead_code, unreachable_pub, unused_imports)]
+mod library {
+    pub(crate) mod compat;
+}
+use library::compat;
+
 pub use bus::{Dma, PeerMemory};
 pub use counts::Counts;
 pub use device::Device;

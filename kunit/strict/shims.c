@@ -54,7 +54,13 @@ u64 strict_phys_to_virt(u64 address)
 
 struct platform_device *strict_platform_device_register(void)
 {
-	return platform_device_register_simple(KBUILD_MODNAME, PLATFORM_DEVID_AUTO, NULL, 0);
+	struct platform_device *pdev;
+
+	pdev = platform_device_register_simple(KBUILD_MODNAME, PLATFORM_DEVID_AUTO, NULL, 0);
+	/* Like a server's PCI functions. On arm64, only firmware makes a device coherent. */
+	if (!IS_ERR(pdev))
+		dev_set_dma_coherent(&pdev->dev);
+	return pdev;
 }
 
 struct lookup {

@@ -7,9 +7,11 @@
 
 use kernel::{
     error::from_result,
-    prelude::*,
+    page::PAGE_SIZE,
+    sizes::SZ_4K,
     sync::{Arc, ArcBorrow},
 };
+use rdma_rw_rs::prelude::*;
 
 use crate::{adapter::Adapter, bindings, Fault};
 
@@ -24,6 +26,8 @@ pub(crate) use mr::mapped_entries;
 pub(crate) use qp::QpPointer;
 
 pub(crate) const PORT: u32 = 1;
+/// A mask of those that an MR may have. nvme-rdma uses 4 KiB, whatever the kernel's pages are.
+const PAGE_SIZES: u32 = (PAGE_SIZE | SZ_4K) as u32;
 
 /// The allocation that ib_core knows by its first field.
 #[repr(C)]

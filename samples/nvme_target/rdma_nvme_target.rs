@@ -12,7 +12,10 @@ mod disk;
 mod session;
 mod subsystem;
 
-use core::net::{Ipv6Addr, SocketAddr};
+use core::{
+    borrow::Borrow,
+    net::{Ipv6Addr, SocketAddr},
+};
 use kernel::sync::Arc;
 use rdma_rw_rs::{conn::Server, prelude::*};
 use session::Session;
@@ -42,12 +45,12 @@ struct Target {
 
 impl kernel::Module for Target {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        let disk = disk::Disk::new(module_parameters::mib.value());
+        // Linux 7.2 gives a reference to a parameter, and 7.3 its value.
+        let mib = *Borrow::<u32>::borrow(&module_parameters::mib.value());
+        let port = *Borrow::<u16>::borrow(&module_parameters::port.value());
+        let disk = disk::Disk::new(mib);
         let subsystem = Arc::pin_init(Subsystem::new(disk), GFP_KERNEL)?;
-        let address = SocketAddr::new(
-            Ipv6Addr::UNSPECIFIED.into(),
-            module_parameters::port.value(),
-        );
+        let address = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), port);
         let server = Server::start(address, move |request| {
             if let Err(error) = Session::answer(request, &subsystem) {
                 pr_warn!("cannot answer a connection request: {error:?}\n");

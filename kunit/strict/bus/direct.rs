@@ -5,9 +5,9 @@
 use kernel::{
     dma::DataDirection,
     error::{from_err_ptr, to_result},
-    prelude::*,
     sync::Arc,
 };
+use rdma_rw_rs::prelude::*;
 
 use super::ledger::{Ledger, Mapping};
 use crate::{

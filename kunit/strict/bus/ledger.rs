@@ -2,14 +2,16 @@
 
 //! The ranges that are mapped for a device.
 
-use kernel::{
-    new_spinlock_irq,
-    page::PAGE_SIZE,
-    prelude::*,
-    sync::{Arc, SpinLockIrq, SpinLockIrqGuard},
-};
+use core::ops::DerefMut;
 
-use crate::{bindings, faults::Countdown, Counts, Rule};
+use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
+
+use crate::{
+    bindings,
+    compat::{new_spinlock_irq, SpinLockIrq},
+    faults::Countdown,
+    Counts, Rule,
+};
 
 /// What the device does to memory.
 #[derive(Clone, Copy)]
@@ -57,7 +59,7 @@ impl Ledger {
         Arc::pin_init(ledger, GFP_KERNEL)
     }
 
-    pub(super) fn lock(&self) -> SpinLockIrqGuard<'_, Entries> {
+    pub(super) fn lock(&self) -> impl DerefMut<Target = Entries> + '_ {
         self.entries.lock()
     }
 }

@@ -6,7 +6,7 @@ use core::mem;
 
 use kernel::{error::from_result, prelude::*};
 
-use super::adapter;
+use super::{adapter, PAGE_SIZES};
 use crate::{
     adapter::{
         keys::{first_key, Region},
@@ -221,7 +221,9 @@ unsafe extern "C" fn map_mr_sg(
         )
     };
     stage(&adapter, handle, |layout| match kind {
-        bindings::IB_MR_TYPE_MEM_REG if page_size as usize == kernel::page::PAGE_SIZE => {
+        bindings::IB_MR_TYPE_MEM_REG
+            if page_size.is_power_of_two() && page_size & PAGE_SIZES != 0 =>
+        {
             layout.page_size = Some(page_size);
             // SAFETY: By the callbacks' contract, and the list outlives the call.
             Ok(unsafe {

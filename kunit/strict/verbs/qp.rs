@@ -4,9 +4,9 @@
 
 use kernel::{
     error::from_result,
-    prelude::*,
     time::{delay::fsleep, Delta},
 };
+use rdma_rw_rs::prelude::*;
 
 use super::{adapter, cq};
 use crate::{

@@ -2,13 +2,18 @@
 
 //! What the device says about itself.
 
-use kernel::{page::PAGE_SIZE, prelude::*};
+use kernel::prelude::*;
 
-use super::adapter;
+use super::{adapter, PAGE_SIZES};
 use crate::{
     adapter::{MAX_CQES, MAX_CQS, MAX_QPS, MAX_READ_DEPTH},
     bindings::{self, ib_device},
 };
+
+/// Linux 7.2 has signed limits.
+fn limit<T: TryFrom<u32> + Default>(value: u32) -> T {
+    value.try_into().unwrap_or_default()
+}
 
 pub(super) fn install(ops: &mut bindings::ib_device_ops) {
     ops.query_device = Some(query_device);
@@ -29,20 +34,20 @@ unsafe extern "C" fn query_device(
     // SAFETY: By the callbacks' contract.
     let (profile, attr) = unsafe { (adapter(ib).profile, &mut *attr) };
     attr.max_mr_size = u64::MAX;
-    attr.page_size_cap = PAGE_SIZE as u64;
-    attr.max_qp = MAX_QPS;
-    attr.max_qp_wr = profile.max_qp_wr;
-    attr.max_send_sge = profile.max_send_sge;
-    attr.max_recv_sge = profile.max_recv_sge;
-    attr.max_sge_rd = profile.max_sge_rd;
+    attr.page_size_cap = PAGE_SIZES.into();
+    attr.max_qp = limit(MAX_QPS);
+    attr.max_qp_wr = limit(profile.max_qp_wr);
+    attr.max_send_sge = limit(profile.max_send_sge);
+    attr.max_recv_sge = limit(profile.max_recv_sge);
+    attr.max_sge_rd = limit(profile.max_sge_rd);
     attr.max_sgl_rd = profile.max_sgl_rd;
-    attr.max_cq = MAX_CQS;
-    attr.max_cqe = MAX_CQES;
-    attr.max_mr = profile.max_mr;
-    attr.max_pd = profile.max_mr;
-    attr.max_qp_rd_atom = MAX_READ_DEPTH;
-    attr.max_qp_init_rd_atom = MAX_READ_DEPTH;
-    attr.max_res_rd_atom = MAX_READ_DEPTH * MAX_QPS;
+    attr.max_cq = limit(MAX_CQS);
+    attr.max_cqe = limit(MAX_CQES);
+    attr.max_mr = limit(profile.max_mr);
+    attr.max_pd = limit(profile.max_mr);
+    attr.max_qp_rd_atom = limit(MAX_READ_DEPTH);
+    attr.max_qp_init_rd_atom = limit(MAX_READ_DEPTH);
+    attr.max_res_rd_atom = limit(MAX_READ_DEPTH * MAX_QPS);
     attr.max_fast_reg_page_list_len = profile.mr_depth;
     attr.max_pi_fast_reg_page_list_len = profile.integrity_mr_depth;
     if profile.has_fast_registration() {
