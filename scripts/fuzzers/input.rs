@@ -37,7 +37,8 @@ impl<'a> Input<'a> {
             0 => self.byte().into(),
             1 => u32::from_le_bytes([(); 4].map(|()| self.byte())),
             _ => {
-                let boundary: u32 = self.pick(&[0, 512, 4096, 8192, 1 << 20, 1 << 31]);
+                const PAGE: u32 = crate::page::PAGE_SIZE as u32;
+                let boundary: u32 = self.pick(&[0, 512, PAGE, 2 * PAGE, 1 << 20, 1 << 31]);
                 boundary.wrapping_add_signed(self.pick(&[0, 1, -1, 4]))
             }
         }

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     bindings::{bio_vec, bvec_iter, ib_sge, scatterlist, SG_CHAIN},
     mr_pool::loader::{Capacity, MappedList},
+    page::PAGE_SIZE,
     prelude::*,
     verbs::{
         page::{AddressSpace, DEVICE},
@@ -18,7 +19,9 @@ use crate::{
     Input,
 };
 
-const PAGE: u64 = 4096;
+const PAGE: u64 = PAGE_SIZE as u64;
+/// Lengths grow with the page, so that as many of them cross one.
+const SCALE: u32 = PAGE as u32 / 4096;
 
 /// An address and a length.
 type Range = (u64, u64);
@@ -35,10 +38,14 @@ fn entries(input: &mut Input<'_>, count: usize) -> Vec<Entry> {
         let start = match input.below(64) {
             0..=27 => end,
             28..=55 => end.next_multiple_of(PAGE) + PAGE,
-            56..=61 => end + u64::from(input.word() % 9000),
+            56..=61 => end + u64::from(input.word() % (9000 * SCALE)),
             _ => DEVICE,
         };
-        let len = if input.one_in(4) { input.word() } else { 4096 };
+        let len = if input.one_in(4) {
+            input.word()
+        } else {
+            PAGE as u32
+        };
         end = (start + u64::from(len)) % DEVICE;
         Entry {
             page: start - start % PAGE,
@@ -103,7 +110,7 @@ fn as_mrs(list: Vec<scatterlist>, single_pages: bool, input: &mut Input<'_>) -> 
     let mr = Mr {
         depth: input.pick(&[256, 1, 2, 5]),
         // Cutting gigabytes into pages would take long, and show nothing more.
-        counts_entries: input.one_in(4) || list.iter().any(|entry| entry.length > 1 << 21),
+        counts_entries: input.one_in(4) || list.iter().any(|entry| entry.length > SCALE << 21),
         ..Mr::default()
     };
     let capacity = match mr.counts_entries {
@@ -163,11 +170,12 @@ fn build<S: Source>(
                 .all(|(at, len)| at % PAGE + len <= PAGE)
     );
     let max_len = input
-        .pick(&[u32::MAX, 8192, 5000])
+        .pick(&[u32::MAX, 8192, 5000, 8192 * SCALE, 5000 * SCALE])
         .max((facts.bytes / 64) as u32);
     if input.one_in(2) {
         list = merge::cut(&list, max_len).collect();
-        assert!(list.iter().all(|entry| entry.length <= max_len));
+        let longest = max_len.max(PAGE as u32);
+        assert!(list.iter().all(|entry| entry.length <= longest));
     }
     if input.one_in(2) {
         return as_mrs(list, facts.single_pages, input).map(joined);

@@ -17,7 +17,7 @@ pub(crate) mod prelude {
 }
 
 pub(crate) mod page {
-    pub(crate) const PAGE_SIZE: usize = 4096;
+    pub(crate) const PAGE_SIZE: usize = if cfg!(pages_64k) { 65536 } else { 4096 };
 }
 
 pub(crate) mod bindings {

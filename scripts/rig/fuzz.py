@@ -3,6 +3,7 @@
 
 import subprocess
 from collections.abc import Sequence
+from typing import Literal
 
 from . import archive, root
 from .cache import CACHE, CHECKOUT, digest, fresh_directory, step
@@ -31,8 +32,8 @@ def _build(name: str, flags: Sequence[str]) -> str:
     return root.inside(program)
 
 
-def seeded(target: str, seed: int, count: int) -> None:
-    argv = [_build("seeded", []), target, str(seed), str(count)]
+def seeded(target: str, seed: int, count: int, pages: Literal["4k", "64k"] = "4k") -> None:
+    argv = [_build(f"seeded-{pages}", [f"--cfg=pages_{pages}"]), target, str(seed), str(count)]
     _run(argv, f"the {target} fuzzer failed with seed {seed}")
 
 
