@@ -6,7 +6,7 @@ BUILD ?= $(CURDIR)/build
 
 kbuild = $(MAKE) -C $(KDIR) M=$(CURDIR) MO=$(abspath $(BUILD))
 
-.PHONY: modules modules_install deb clean demo test test-all soak fuzz bench lint doc rust-analyzer help
+.PHONY: modules modules_install deb clean demo test test-all test-kernels soak fuzz bench lint doc rust-analyzer help
 
 modules: ## Build the modules into build/, for the kernel in KDIR
 	@scripts/check-kernel $(KDIR)
@@ -31,6 +31,9 @@ test: ## Run the tests, or those in ONLY=suite; JOBS=N runs N guests at a time
 
 test-all: ## The same, with the runs that are too slow for `make test`
 	@scripts/run-tests --all $(if $(JOBS),--jobs $(JOBS)) $(ONLY)
+
+test-kernels: ## Run the main checks on Debian's other kernels, or those in KERNELS="rt sid"
+	@scripts/run-tests $(if $(JOBS),--jobs $(JOBS)) --kernels $(KERNELS)
 
 soak: ## Mix all faults under load for MINUTES=20 on each kernel; SEED=N repeats a run
 	@scripts/soak $(if $(MINUTES),--minutes $(MINUTES)) $(if $(SEED),--seed $(SEED))

@@ -80,7 +80,7 @@ exercise() {
 	counting copy_and_compare "$2" "$3"
 	# Initiators may send the start of a write along with its command.
 	expect_carried "$1" $((traffic_mib * 3 << 19))
-	if [ "$GUEST_KERNEL" = stock ]; then
+	if [ "$GUEST_KERNEL" != debug ]; then
 		counting fio_verify "$2"
 		expect_carried "$1" $((traffic_mib << 20))
 	fi

@@ -42,7 +42,8 @@ def _libfuzzer() -> str:
     runtime = _WORK / "libfuzzer"
 
     def fetch() -> None:
-        archive.unpack(["libclang-rt-19-dev"], fresh_directory(runtime))
+        archive.MAIN.update()
+        archive.MAIN.unpack(["libclang-rt-19-dev"], fresh_directory(runtime))
 
     step(runtime, "19", "Fetching libFuzzer", fetch)
     return root.inside(next(runtime.rglob("libclang_rt.fuzzer-x86_64.a")))

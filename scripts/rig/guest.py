@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from . import archive, kernels, project, root, verdict
+from . import archive, kernels, machines, project, root, verdict
 from .cache import CACHE, CHECKOUT, step
 from .progress import RigError, child, last_lines
 from .watchdog import Watchdog
@@ -22,9 +22,10 @@ from .watchdog import Watchdog
 _GUEST_SCRIPTS = CHECKOUT / "scripts/guest"
 _RUNS = CACHE / "runs"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_KVM = ["-accel", "kvm", "-cpu", "max"]
 _KEEP_RUNS_SECONDS = 3 * 24 * 3600
-# QEMU runs and counts a string instruction byte by byte, so the kernel should not prefer them.
-_EMULATED_CPU = "max,-erms,-fsrm,-fsrs"
+_GUEST_ROOT = "/guest"
+"""Where QEMU finds it."""
 # After any of these the run is red, and going on would only end in time-outs.
 _END_AT_ONCE = """panic=-1 oops=panic hung_task_panic=1 kasan.fault=panic
     sysctl.kernel.softlockup_panic=1 sysctl.kernel.panic_on_rcu_stall=1""".split()
@@ -102,7 +103,7 @@ def prepare(options: argparse.Namespace) -> project.Build:
     if options.mend_siw:
         kernels.mended_siw(kernel)
     if options.packages:
-        archive.layer(options.packages)
+        kernel.flavour.machine.userland.layer(options.packages)
     return project.build(kernel)
 
 
@@ -110,12 +111,13 @@ def _initramfs(build: project.Build) -> Path:
     kernel = build.kernel
     image = build.directory / "initramfs.cpio"
     scripts = [_GUEST_SCRIPTS / "make-initramfs", _GUEST_SCRIPTS / "init"]
-    argv = [str(scripts[0]), root.inside(build.module_root(True)), kernel.release]
+    busybox = kernel.flavour.machine.userland.system.path / "usr/bin/busybox"
+    argv = [str(scripts[0]), root.inside(busybox), root.inside(build.module_root(True))]
     inputs = f"{[script.read_text() for script in scripts]} {kernel.image.stat().st_mtime_ns}"
 
     def make() -> None:
         log = build.directory / "initramfs.log"
-        root.run("initramfs", [*argv, root.inside(image)], log, shares=[CHECKOUT])
+        root.run("initramfs", [*argv, kernel.release, root.inside(image)], log, shares=[CHECKOUT])
 
     step(image, inputs, f"Making the {kernel.name} kernel's initramfs", make)
     return image
@@ -128,7 +130,7 @@ def _kvm_works(kernel: kernels.Kernel) -> bool:
     answer = CACHE / "kvm"
 
     def probe() -> None:
-        argv = ["timeout", "20", *_machine(kernel, ["-accel", "kvm"]), "-serial", "stdio"]
+        argv = ["timeout", "20", *_machine(kernel, _KVM), "-serial", "stdio"]
         argv += ["-append", "console=ttyS0 panic=-1"]
         result = subprocess.run(
             root.command(argv), stdin=subprocess.DEVNULL, capture_output=True, check=False
@@ -154,10 +156,26 @@ def _tsc_khz() -> int:
 
 def _machine(kernel: kernels.Kernel, accelerator: Sequence[str]) -> list[str]:
     return [
-        *"qemu-system-x86_64 -M q35 -cpu max -m 2G -nodefaults -nic none -display none".split(),
+        *kernel.flavour.machine.qemu.split(),
+        *"-m 2G -nodefaults -nic none -display none".split(),
         *accelerator,
         *["-no-reboot", "-kernel", root.inside(kernel.image)],
     ]
+
+
+def _processors(kernel: kernels.Kernel, icount: bool) -> tuple[list[str], list[str]]:
+    """QEMU's arguments, and the kernel's parameters that go with them."""
+    machine = kernel.flavour.machine
+    emulated = ["-accel", "tcg", "-cpu", machine.emulated_cpu]
+    if icount:
+        return [*emulated, "-icount", "shift=0,sleep=off"], []
+    # Only a guest of the host's own architecture can have KVM, or reads the host's clock.
+    if machine is not machines.X86:
+        return [*emulated, "-smp", "2"], []
+    if _kvm_works(kernel):
+        return [*_KVM, "-smp", "2"], []
+    emulated[-1] += ",la57=off"
+    return [*emulated, "-smp", "2"], [f"tsc_early_khz={_tsc_khz()}"]
 
 
 def share(tag: str, path: str) -> list[str]:
@@ -171,32 +189,24 @@ def _qemu(
     terminal: bool,
     variation: Variation,
 ) -> list[str]:
-    kernel = build.kernel
-    parameters = "console=ttyS0 loglevel=5 printk.devkmsg=on no_timer_check"
-    if options.icount:
-        accelerator = ["-accel", "tcg", "-icount", "shift=0,sleep=off", "-cpu", _EMULATED_CPU]
-    elif _kvm_works(kernel):
-        accelerator = ["-accel", "kvm", "-smp", "2"]
-    else:
-        accelerator = ["-accel", "tcg", "-smp", "2", "-cpu", f"{_EMULATED_CPU},la57=off"]
-        parameters += f" tsc_early_khz={_tsc_khz()}"
-    argv = _machine(kernel, accelerator)
-    # The clocksource watchdog spins until the other CPU answers, which one in stop_machine() does
-    # not. Early in a boot its time-out counts jiffies, and those then stand still.
-    parameters += " tsc=nowatchdog"
+    machine = build.kernel.flavour.machine
+    processors, parameters = _processors(build.kernel, options.icount)
+    argv = _machine(build.kernel, processors)
+    parameters += [machine.parameters, "loglevel=5 printk.devkmsg=on"]
     if options.iommu:
-        argv += ["-device", "intel-iommu", "-device", "edu", "-device", "edu"]
+        argv += [*machine.iommu.split(), "-device", "edu", "-device", "edu"]
         argv += ["-object", "memory-backend-ram,id=bar,size=16M"]
         argv += ["-device", "ivshmem-plain,memdev=bar"]
-        parameters += " intel_iommu=on iommu.strict=1"
+        parameters += [machine.iommu_parameters, "iommu.strict=1"]
     # Of two values for one parameter, the kernel takes the later.
-    parameters = " ".join([parameters, *_END_AT_ONCE, *options.append])
-    argv += ["-initrd", root.inside(_initramfs(build)), "-append", parameters]
+    parameters += [*_END_AT_ONCE, *options.append]
+    argv += ["-initrd", root.inside(_initramfs(build)), "-append", " ".join(parameters)]
     argv += ["-serial", f"file:{run}/console.log"]
-    system = root.inside(variation.system) if variation.system else "/"
+    system = root.inside(variation.system) if variation.system else _GUEST_ROOT
     argv += [*share("root", f"{system},readonly=on"), *share("host", "/"), *share("run", run)]
     if options.packages:
-        argv += share("packages", f"{root.inside(archive.layer(options.packages))},readonly=on")
+        layer = machine.userland.layer(options.packages)
+        argv += share("packages", f"{root.inside(layer)},readonly=on")
     argv += ["-device", "virtio-serial-pci", *variation.devices, *options.qemu]
     if terminal:
         return [*argv, "-chardev", "stdio,id=tty,signal=off", "-device", "virtconsole,chardev=tty"]
@@ -290,7 +300,10 @@ def run(
     if terminal:
         (directory / "terminal").touch()
     qemu = _qemu(build, options, root.inside(directory), terminal, variation)
-    argv = root.command(qemu, shares=[CHECKOUT, *options.share])
+    machine = build.kernel.flavour.machine
+    mounts = root.mounted(machine.userland.system, _GUEST_ROOT)
+    shares = [CHECKOUT, *options.share]
+    argv = root.command(qemu, system=machine.qemu_in, shares=shares, mounts=mounts)
     hang = _watch(argv, directory, options, terminal, echo, variation.dies_when)
 
     console = directory / "console.log"

@@ -40,6 +40,12 @@ def require(needs: dict[str, str]) -> None:
     run_logged("apt-get install", ["env", "DEBIAN_FRONTEND=noninteractive", *install], log)
 
 
+def mirror_settings() -> list[str]:
+    """The host's word on expired lists, if it has one: a snapshot of the archive has only those."""
+    argv = ["apt-config", "dump", "Acquire::Check-Valid-Until"]
+    return subprocess.check_output(argv, text=True).splitlines()
+
+
 def require_user_namespaces() -> None:
     probe = ["bwrap", "--unshare-user", "--ro-bind", "/", "/", "true"]
     result = subprocess.run(probe, capture_output=True, text=True, check=False)

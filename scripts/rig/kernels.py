@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The two kernels: Debian's own binary, and a small one built with every check on."""
+"""The guests' kernels: Debian's own binaries, and a small one built with every check on."""
 
 import lzma
 import os
@@ -9,28 +9,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import archive, root
+from . import mends, releases, root
 from .cache import CACHE, digest, fresh_directory, step
+from .flavours import FLAVOURS, STOCK, Flavour
 from .progress import RigError
+from .releases import Release
 
-NAMES = ("stock", "debug")
+USUAL = ("stock", "debug")
+"""Those of `make test`."""
+OTHERS = tuple(name for name in FLAVOURS if name not in USUAL)
+NAMES = USUAL + OTHERS
 _FRAGMENT = Path(__file__).with_name("debug.config")
 # Drivers for hardware that no guest has would only slow depmod down.
-_STOCK_MODULES = """
+_DEBIAN_MODULES = """
     arch crypto fs lib net drivers/block drivers/infiniband/core drivers/infiniband/sw
     drivers/infiniband/ulp drivers/nvme drivers/scsi/*.xz drivers/target drivers/virtio drivers/md
     drivers/net/*.xz drivers/char/*.xz drivers/cdrom drivers/usb/common
 """.split()
-# For each file, a pattern and its replacement.
-_SIW_MENDS = {
-    # Flush the send queue on every close.
-    "siw_qp.c": (r"(if \()[^\n]*_IDLE(?=\) \{\s+[^\n]* = SIW_QP_STATE_CLOSING;)", r"\1false"),
-    # Read a request's link before its completion can free it.
-    "siw_verbs.c": (
-        r"(?s)(static int siw_sq_flush_wr\(.*?while \(wr\) \{)(.*?wr = )wr->next",
-        r"\1 const struct ib_send_wr *next = wr->next;\2next",
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -39,6 +34,7 @@ class Kernel:
     source: Path
     directory: Path
     make_flags: tuple[str, ...]
+    flavour: Flavour = STOCK
 
     @property
     def build(self) -> Path:
@@ -58,7 +54,7 @@ class Kernel:
 
     @property
     def added_modules(self) -> Path:
-        """In-tree modules that are built here, since `modules` lacks them."""
+        """In-tree modules that are built here, since `modules` lacks them or they need mending."""
         return self.directory / "added"
 
     @property
@@ -69,11 +65,14 @@ class Kernel:
         jobs = f"-j{len(os.sched_getaffinity(0))}"
         return ["make", jobs, "-C", root.inside(self.build), *self.make_flags, *arguments]
 
-    def make(self, title: str, *arguments: str) -> None:
+    def kbuild(self, title: str, arguments: Sequence[str], log: Path, *shares: Path) -> None:
         argv = self.make_command(*arguments)
+        root.run(title, argv, log, system=self.flavour.toolchain, shares=shares)
+
+    def make(self, title: str, *arguments: str) -> None:
         # Until it is configured, the output directory has no Makefile.
-        argv += ["-f", f"{root.inside(self.source)}/Makefile"]
-        root.run(title, argv, self.directory / "make.log")
+        makefile = ["-f", f"{root.inside(self.source)}/Makefile"]
+        self.kbuild(title, [*arguments, *makefile], self.directory / "make.log")
 
 
 def _unpack_tarball(tarball: Path, into: Path) -> None:
@@ -82,13 +81,13 @@ def _unpack_tarball(tarball: Path, into: Path) -> None:
     root.run("unpack", [*argv, "-C", root.inside(into)], into.parent / "tar.log", shares=[tarball])
 
 
-def debian_source(release: archive.Release) -> Path:
+def debian_source(release: Release) -> Path:
     source = release.directory / "source"
 
     def fetch() -> None:
         package = fresh_directory(release.directory / "source-package")
-        release.unpack([f"linux-source-{archive.SERIES}"], package)
-        _unpack_tarball(package / f"usr/src/linux-source-{archive.SERIES}.tar.xz", source)
+        release.unpack([f"linux-source-{release.series}"], package)
+        _unpack_tarball(package / f"usr/src/linux-source-{release.series}.tar.xz", source)
         shutil.rmtree(package)
 
     step(source, release.package_version, "Fetching the kernel's source (about 1 minute)", fetch)
@@ -113,17 +112,16 @@ def _user_source(given: Path) -> Path:
     return source
 
 
-def _fetch_stock(kernel: Kernel, release: archive.Release) -> None:
+def _fetch_binary(kernel: Kernel, release: Release) -> None:
     binary = fresh_directory(kernel.image.parent)
     packages = binary / "packages"
-    parts = ("base", "binary-unsigned", "modules", "headers")
-    release.unpack([f"linux-{part}-{release.name}" for part in parts], packages)
+    release.unpack([f"linux-{part}-{release.name}" for part in releases.PARTS], packages)
     shutil.copy(next(p for p in packages.rglob("vmlinuz*") if p.is_file()), kernel.image)
     for name in (".config", "Module.symvers"):
         shutil.copy(packages / f"usr/src/linux-headers-{release.name}/{name}", binary)
 
     installed = packages / f"usr/lib/modules/{release.name}"
-    for pattern in _STOCK_MODULES:
+    for pattern in _DEBIAN_MODULES:
         for match in (installed / "kernel").glob(pattern):
             for packed in match.rglob("*.ko.xz") if match.is_dir() else [match]:
                 # Unpacked here, since an emulated guest is slow at it.
@@ -135,11 +133,24 @@ def _fetch_stock(kernel: Kernel, release: archive.Release) -> None:
     shutil.rmtree(packages)
 
 
-def _prepare_stock(kernel: Kernel) -> None:
+def _rustc_of(config: Path) -> str:
+    found = re.search(r'^CONFIG_RUSTC_VERSION_TEXT="(.*)"', config.read_text(), re.MULTILINE)
+    return found[1] if found else "no rustc"
+
+
+def _make_metadata(kernel: Kernel) -> None:
     """Debian's headers lack the Rust metadata; the same compiler makes the same again."""
     kernel.build.mkdir(exist_ok=True)
-    shutil.copy(kernel.image.parent / ".config", kernel.build)
+    debians = kernel.image.parent / ".config"
+    shutil.copy(debians, kernel.build)
     kernel.make("configure", "olddefconfig")
+    wanted, found = map(_rustc_of, (debians, kernel.config))
+    if wanted != found:
+        raise RigError(
+            f"Debian built the {kernel.name} kernel with {wanted}, but "
+            f"{kernel.flavour.toolchain.path} has {found}. If the archive has a pair that matches "
+            f"by now, remove that directory and {kernel.flavour.cache}/release-* to get it."
+        )
     kernel.make("Rust metadata", "modules_prepare")
     shutil.copy(kernel.image.parent / "Module.symvers", kernel.build)
 
@@ -160,51 +171,56 @@ def _add_module(kernel: Kernel, directory: str, settings: Sequence[str]) -> None
 
     def build() -> None:
         output.mkdir(exist_ok=True)
-        root.run(directory, kernel.make_command(*arguments), kernel.directory / "make.log")
+        kernel.kbuild(directory, arguments, kernel.directory / "make.log")
 
     step(output, " ".join(settings), f"Building {directory}", build)
 
 
 def add_smb_direct(kernel: Kernel) -> None:
     """Debian's SMB client and server come without it, and take minutes to build again."""
-    if kernel.name != "stock":
-        raise RigError("only the stock kernel has SMB")
+    if kernel.name not in FLAVOURS:
+        raise RigError("only Debian's kernels have SMB")
     settings = ["CONFIG_SMBDIRECT=m", "CONFIG_CIFS_SMB_DIRECT=y", "CONFIG_SMB_SERVER_SMBDIRECT=y"]
     _add_module(kernel, "fs/smb", settings)
 
 
-def mended_siw(kernel: Kernel) -> Path:
-    """A siw that flushes its send requests soundly; docs/safety.md lists the faults."""
-    directory = kernel.directory / "mended-siw"
-
+def _mended(kernel: Kernel, mend: mends.Mend, directory: Path) -> Path:
     def build() -> None:
-        source = kernel.source / "drivers/infiniband/sw/siw"
+        source = kernel.source / mend.directory
         shutil.copytree(source, fresh_directory(directory), dirs_exist_ok=True)
-        for name, (pattern, replacement) in _SIW_MENDS.items():
+        for name, pattern, replacement in mend.edits:
             text, found = re.subn(pattern, replacement, (source / name).read_text())
             if found != 1:
                 raise RigError(f"{source / name} has changed; see whether it still needs mending")
             (directory / name).write_text(text)
-        argv = kernel.make_command(f"M={root.inside(directory)}", "CONFIG_RDMA_SIW=m", "modules")
-        root.run("siw", argv, kernel.directory / "make.log")
+        arguments = [f"M={root.inside(directory)}", *mend.settings, "modules"]
+        kernel.kbuild(mend.module, arguments, kernel.directory / "make.log")
 
-    inputs = f"{_SIW_MENDS} {kernel.image.stat().st_mtime_ns}"
-    step(directory, inputs, "Building a mended siw", build)
-    return directory / "siw.ko"
+    inputs = f"{mend} {kernel.image.stat().st_mtime_ns}"
+    step(directory, inputs, f"Building a mended {mend.module}", build)
+    return directory / f"{mend.module}.ko"
 
 
-def _stock() -> Kernel:
-    release = archive.release()
-    flags = (f"KERNELRELEASE={release.name}",)
-    kernel = Kernel("stock", debian_source(release), release.directory / "stock", flags)
+def mended_siw(kernel: Kernel) -> Path:
+    """Only the guests that ask for it load it."""
+    return _mended(kernel, mends.SIW, kernel.directory / "mended-siw")
+
+
+def _debian(name: str, flavour: Flavour) -> Kernel:
+    root.prepare(flavour.toolchain, flavour.machine.qemu_in, flavour.machine.userland.system)
+    release = releases.chosen(flavour)
+    flags = (f"KERNELRELEASE={release.name}", *flavour.make_flags)
+    kernel = Kernel(name, debian_source(release), release.directory / name, flags, flavour)
     version = release.package_version
     title = f"Fetching Debian's kernel {release.name} (about 1 minute)"
-    step(kernel.image.parent, f"{version} {_STOCK_MODULES}", title,
-         lambda: _fetch_stock(kernel, release))  # fmt: skip
+    step(kernel.image.parent, f"{version} {_DEBIAN_MODULES}", title,
+         lambda: _fetch_binary(kernel, release))  # fmt: skip
     title = "Preparing it for Rust modules (about 3 minutes)"
-    step(kernel.build, version, title, lambda: _prepare_stock(kernel))
+    step(kernel.build, version, title, lambda: _make_metadata(kernel))
     _add_module(kernel, "drivers/infiniband/sw/siw", ["CONFIG_RDMA_SIW=m"])
     _add_module(kernel, "drivers/scsi/device_handler", [])
+    for mend in flavour.mended:
+        _mended(kernel, mend, kernel.added_modules / mend.module)
     return kernel
 
 
@@ -231,8 +247,9 @@ def _build_debug(kernel: Kernel, wanted: Sequence[str]) -> None:
 
 
 def _debug() -> Kernel:
+    root.prepare()
     given = os.environ.get("RDMA_RW_RS_LINUX")
-    source = _user_source(Path(given).resolve()) if given else debian_source(archive.release())
+    source = _user_source(Path(given).resolve()) if given else debian_source(releases.chosen())
     kernel = Kernel("debug", source, source.parent / "debug", ("LLVM=-19",))
     lines = _FRAGMENT.read_text().splitlines()
     wanted = [line for line in lines if line.startswith(("CONFIG_", "# CONFIG_"))]
@@ -243,5 +260,4 @@ def _debug() -> Kernel:
 
 
 def prepare(name: str) -> Kernel:
-    root.prepare()
-    return _stock() if name == "stock" else _debug()
+    return _debian(name, FLAVOURS[name]) if name in FLAVOURS else _debug()

@@ -10,7 +10,10 @@ from lib.admin import rebind
 
 from . import root
 from .cache import CACHE, CHECKOUT, digest, fresh_directory, locked
-from .kernels import Kernel
+from .kernels import OTHERS, Kernel
+
+# `make lint` does not see what another compiler or architecture warns of.
+_NO_WARNINGS = ("KRUSTFLAGS=-Dwarnings", "KCFLAGS=-Werror", "CONFIG_OBJTOOL_WERROR=y")
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,8 @@ class Build:
 
     def make(self, title: str, output: Path, *arguments: str) -> None:
         output.mkdir(parents=True, exist_ok=True)
-        argv = self.kernel.make_command(
-            f"M={CHECKOUT}", f"MO={root.inside(output)}", "RDMA_RW_RS_TESTS=y", *arguments
-        )
-        root.run(title, argv, self.directory / "make.log", shares=[CHECKOUT])
+        ours = [f"M={CHECKOUT}", f"MO={root.inside(output)}", "RDMA_RW_RS_TESTS=y"]
+        self.kernel.kbuild(title, [*ours, *arguments], self.directory / "make.log", CHECKOUT)
 
 
 def _link(link: Path, target: Path) -> None:
@@ -72,7 +73,8 @@ def build(kernel: Kernel) -> Build:
     """Builds whatever is stale."""
     result = Build(kernel)
     with locked(result.directory):
-        result.make(f"modules for the {kernel.name} kernel", result.output, "modules")
+        flags = _NO_WARNINGS if kernel.name in OTHERS else ()
+        result.make(f"modules for the {kernel.name} kernel", result.output, *flags, "modules")
         objects = (result.output / "modules.order").read_text().split()
         ours = [(result.output / name).with_suffix(".ko") for name in objects]
         added = sorted(kernel.added_modules.rglob("*.ko"))

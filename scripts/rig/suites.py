@@ -6,6 +6,7 @@ A test is an executable whose header says how to run it:
     # suite: NAME            the name that `make test ONLY=NAME` selects
     # run: OPTIONS [-- ARGS] once per guest to boot, with scripts/vm's options; or `host`
     # run-all: ...           the same, but too slow for `make test`; `make test-all` runs it
+    # run-kernels: ...       the same, for `make test-kernels`, which puts each name for KERNEL
     # turn: N                its runs may share a guest with those of others, lowest N first
     # kunit: MODULE PATH...  MODULE must report every KUnit test in the sources at PATH
 
@@ -43,6 +44,7 @@ class Job:
     suite: str
     run: str
     kunit: tuple[str, ...]
+    other_kernel: str | None = None
     slow: bool = False
     turn: int | None = None
 
@@ -57,17 +59,22 @@ class Job:
         return None if flags == ["host"] else guest.parse([*_LIMITS, *flags])
 
 
-def jobs() -> Iterator[Job]:
+def jobs(other_kernels: Sequence[str] = ()) -> Iterator[Job]:
+    """The usual ones, or else those that are for other kernels."""
     for script in sorted(path for path in TESTS.iterdir() if path.is_file()):
         text = script.read_text()
-        suite, runs, slow_runs, kunit, turn = (
+        suite, runs, slow_runs, kernel_runs, kunit, turn = (
             re.findall(rf"^# {key}: (.+)$", text, re.MULTILINE)
-            for key in ("suite", "run", "run-all", "kunit", "turn")
+            for key in ("suite", "run", "run-all", "run-kernels", "kunit", "turn")
         )
-        if len(suite) != 1 or not runs + slow_runs:
+        if len(suite) != 1 or not runs + slow_runs + kernel_runs:
             raise RigError(f"{script} needs one `# suite:` line and at least one `# run:` line")
-        for run in runs + slow_runs:
-            yield Job(script, suite[0], run, tuple(kunit), run not in runs, *map(int, turn))
+        wanted: list[tuple[str, str | None]] = [
+            (run.replace("KERNEL", name), name) for name in other_kernels for run in kernel_runs
+        ]
+        for run, name in wanted if other_kernels else [(run, None) for run in runs + slow_runs]:
+            slow = not name and run not in runs
+            yield Job(script, suite[0], run, tuple(kunit), name, slow, *map(int, turn))
 
 
 def batches(selected: Sequence[Job]) -> list[list[Job]]:
