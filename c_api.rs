@@ -14,6 +14,7 @@ macro_rules! same_signatures {
 
 mod init;
 mod mr_pool;
+mod qp;
 mod rw;
 
 use crate::prelude::*;

@@ -2,9 +2,9 @@
 
 //! A pool of memory regions that belongs to a queue pair.
 //!
-//! ib_core fills and empties a QP's pools itself when it creates and destroys the QP. So a pool
-//! here has no state of its own: free MRs are on the caller's list, under the QP's `mr_lock`,
-//! and the QP's `mrs_used` counts the rest.
+//! ib_core can fill a QP's pools when it creates the QP, and always empties them when it destroys
+//! it. So a pool here has no state of its own: free MRs are on the caller's list, under the QP's
+//! `mr_lock`, and the QP's `mrs_used` counts the rest.
 //!
 //! MRs are handed out in turn. A key has only eight bits that vary, so always reusing the MR
 //! that came back last would repeat a key after 256 uses, whatever the pool's size.
@@ -30,9 +30,12 @@
 //! ```
 
 mod chain;
+mod growth;
 pub(crate) mod keys;
 mod loader;
+pub(crate) mod registry;
 
+pub(crate) use growth::Limits;
 pub(crate) use loader::Capacity;
 pub use loader::{Loaded, MappedList};
 
@@ -143,7 +146,7 @@ impl<'a> MrPool<'a> {
             // SAFETY: The caller gives the MR up, and it came from this pool.
             unsafe { locked.push(mr) };
             locked.count_used(-1);
-            stats::mr_returned();
+            stats::mr_put_back();
         }
     }
 
@@ -159,8 +162,7 @@ impl<'a> MrPool<'a> {
     }
 
     /// At most how many MRs this pool, one of the QP's own two, has when all are back.
-    #[cold]
-    pub(crate) fn capacity(self) -> usize {
+    fn capacity(self) -> usize {
         let (rdma, integrity) = (Self::rdma(self.qp).free, Self::integrity(self.qp).free);
         let _locked = self.lock();
         // SAFETY: The lock guards both lists and the count.
@@ -175,6 +177,10 @@ impl<'a> MrPool<'a> {
         } else {
             free + used
         }
+    }
+
+    fn is_integrity(self) -> bool {
+        self.free == Self::integrity(self.qp).free
     }
 
     #[inline(always)]

@@ -2,5 +2,6 @@
 
 //! What an operator sees: counters and tracepoints.
 
+pub(crate) mod pools;
 pub(crate) mod stats;
 pub(crate) mod trace;

@@ -46,6 +46,7 @@ mod merge;
 mod mr;
 mod plan;
 mod provision;
+mod qp;
 mod request;
 mod signature;
 mod source;
@@ -57,6 +58,7 @@ pub(crate) use plan::{Policy, WRS_PER_MR};
 pub use plan::{MAX_BYTES, MAX_ENTRIES};
 pub(crate) use provision::learn_force_mr;
 pub use provision::{ib_core_forces_mr, Provision};
+pub(crate) use qp::{set_upfront_pools, NewQp};
 pub use request::Request;
 pub use source::{Bvecs, SgList};
 
@@ -91,7 +93,7 @@ use state::{Kind, State};
 /// | `EINVAL` | No bytes to move, a malformed list, no such port, or a QP without SGEs |
 /// | `EMSGSIZE` | More than [`MAX_BYTES`], or remote addresses that would wrap |
 /// | `EAGAIN` | The QP's pool is short of MRs for now |
-/// | `E2BIG` | The pool would be short even with all its MRs back |
+/// | `E2BIG` | The pool would be short even with all its MRs back, and at its ceiling if it grows |
 /// | `EOPNOTSUPP` | The device or the QP lacks the kind of MR that is needed |
 /// | `EREMOTEIO` | Peer-to-peer pages that the device cannot reach |
 /// | `ENOMEM`, others | As from the allocator, the DMA API or the driver |

@@ -26,6 +26,7 @@ pub(crate) mod pd;
 mod qp;
 pub(crate) mod sg;
 pub(crate) mod sleeper;
+mod weak_qp;
 pub(crate) mod workqueue;
 
 pub(crate) use at_load::AtLoad;
@@ -35,6 +36,7 @@ pub use device::{Device, Port};
 pub use mr::{Mr, MrShape};
 pub use qp::Qp;
 pub(crate) use qp::Refusal;
+pub(crate) use weak_qp::WeakQp;
 
 use crate::{bindings::dma_data_direction, prelude::*};
 use core::mem::transmute;

@@ -19,3 +19,7 @@ EXPORT_SYMBOL_GPL(rs_ib_mr_pool_init);
 EXPORT_SYMBOL_GPL(rs_ib_mr_pool_get);
 EXPORT_SYMBOL_GPL(rs_ib_mr_pool_put);
 EXPORT_SYMBOL_GPL(rs_ib_mr_pool_destroy);
+EXPORT_SYMBOL_GPL(rs_rdma_create_qp);
+EXPORT_SYMBOL_GPL(rs_rdma_destroy_qp);
+EXPORT_SYMBOL_GPL(rs_ib_create_qp_kernel);
+EXPORT_SYMBOL_GPL(rs_ib_destroy_qp_user);

@@ -182,6 +182,12 @@ impl MappedList<'_> {
         })
     }
 
+    /// A copy, so that a call with it does not keep this one in memory.
+    #[inline(always)]
+    pub(crate) fn peek(&mut self) -> MappedList<'_> {
+        MappedList { ..*self }
+    }
+
     pub(crate) fn count(&self, capacity: Capacity) -> Result<usize> {
         let (mut rest, mut count) = (Self { ..*self }, 0);
         while !rest.is_empty() {

@@ -58,3 +58,9 @@ void rs_trace_invalidate(const struct ib_mr *mr, const char *by)
 {
 	trace_rs_mr_invalidate(mr, by);
 }
+
+void rs_trace_pool(const struct ib_qp *qp, bool integrity, const char *change, u32 mrs, u32 held,
+		   u32 ceiling, int error)
+{
+	trace_rs_pool_change(qp, integrity, change, mrs, held, ceiling, error);
+}

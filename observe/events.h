@@ -124,6 +124,36 @@ TRACE_EVENT_FN(rs_mr_invalidate,
 	rs_trace_enable, rs_trace_disable
 );
 
+TRACE_EVENT_FN(rs_pool_change,
+	TP_PROTO(const struct ib_qp *qp, bool integrity, const char *change, u32 mrs, u32 held,
+		 u32 ceiling, int error),
+	TP_ARGS(qp, integrity, change, mrs, held, ceiling, error),
+	TP_STRUCT__entry(
+		__string(device, dev_name(&qp->device->dev))
+		__field(u32, qp)
+		__field(bool, integrity)
+		__string(change, change)
+		__field(u32, mrs)
+		__field(u32, held)
+		__field(u32, ceiling)
+		__field(int, error)
+	),
+	TP_fast_assign(
+		__assign_str(device);
+		__entry->qp = qp->qp_num;
+		__entry->integrity = integrity;
+		__assign_str(change);
+		__entry->mrs = mrs;
+		__entry->held = held;
+		__entry->ceiling = ceiling;
+		__entry->error = error;
+	),
+	TP_printk("device=%s qp=%u integrity=%d change=%s mrs=%u held=%u ceiling=%u error=%d",
+		  __get_str(device), __entry->qp, __entry->integrity, __get_str(change),
+		  __entry->mrs, __entry->held, __entry->ceiling, __entry->error),
+	rs_trace_enable, rs_trace_disable
+);
+
 #endif /* RDMA_RW_RS_TRACE_EVENTS_H */
 
 #undef TRACE_INCLUDE_PATH

@@ -23,5 +23,7 @@ void rs_trace_post(const void *ctx, u32 wrs, bool linked);
 void rs_trace_destroy(const void *ctx);
 void rs_trace_register(const struct ib_mr *mr, u32 access);
 void rs_trace_invalidate(const struct ib_mr *mr, const char *by);
+void rs_trace_pool(const struct ib_qp *qp, bool integrity, const char *change, u32 mrs, u32 held,
+		   u32 ceiling, int error);
 
 #endif /* RDMA_RW_RS_TRACE_HOOKS_H */

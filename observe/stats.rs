@@ -41,6 +41,10 @@ counters! {
     OtherErrors => "errors_other",
     PostErrors => "errors_post",
     MrsInUse => "mrs_in_use",
+    MrsHeld => "mrs_held",
+    MrsGrown => "mrs_grown",
+    MrsReturned => "mrs_returned",
+    MrsRefused => "mrs_refused",
 }
 
 static_assert!(ALL.len() <= bindings::RS_COUNTER_SLOTS as usize);
@@ -155,7 +159,7 @@ fn raise_peak(used: c_int) {
 }
 
 #[inline(always)]
-pub(crate) fn mr_returned() {
+pub(crate) fn mr_put_back() {
     // This is -1: only the sum over all CPUs means anything.
     count!(MrsInUse, u64::MAX);
 }
@@ -168,7 +172,7 @@ impl debugfs::Writer for Stats {
         ALL.iter().try_for_each(|&(counter, name)| {
             // SAFETY: The slot exists.
             let sum = unsafe { bindings::rs_counter_sum(counter as usize) };
-            // `mrs_in_use` dips below zero if a sum sees an MR's return and misses its taking.
+            // A gauge dips below zero if a sum sees an MR's return and misses its taking.
             writeln!(f, "{name} {}", (sum as i64).max(0))
         })?;
         writeln!(f, "qp_mrs_peak {}", QP_MRS_PEAK.load(Relaxed))?;

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     bindings::{self, ib_cqe, ib_send_wr, scatterlist},
-    mr_pool::{keys::Posting, Capacity, MappedList, MrLeases, MrPool},
+    mr_pool::{keys::Posting, registry, Capacity, MappedList, MrLeases, MrPool},
     prelude::*,
     verbs::{Qp, Refusal},
 };
@@ -80,7 +80,8 @@ impl Registered {
         loop {
             let taken = leases.len();
             let Some(mr) = leases.add() else {
-                return Err(shortage(pool, taken, rest, capacity));
+                replenish(pool, taken, rest.peek(), capacity, max_mrs)?;
+                continue;
             };
             // SAFETY: No request names a pooled MR's key, and if that is still valid it is of no
             // use to a peer.
@@ -293,13 +294,19 @@ impl Registered {
     }
 }
 
-/// Tells "later" from "never".
+/// Has the pool grow by what `rest` takes, unless the transfer would then have over `max_mrs`.
 #[cold]
-fn shortage(pool: MrPool<'_>, taken: usize, rest: MappedList<'_>, capacity: Capacity) -> Error {
-    match rest.count(capacity) {
-        Ok(more) if taken + more > pool.capacity() => E2BIG,
-        Ok(_) => EAGAIN,
-        Err(error) => error,
+#[inline(never)]
+fn replenish(
+    pool: MrPool<'_>,
+    taken: usize,
+    rest: MappedList<'_>,
+    capacity: Capacity,
+    max_mrs: usize,
+) -> Result {
+    match rest.count(capacity)? {
+        more if taken + more > max_mrs => Err(E2BIG),
+        more => registry::replenish(pool, taken, more),
     }
 }
 

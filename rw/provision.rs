@@ -63,7 +63,7 @@ pub(super) fn mr_depth(device: &Device, integrity: bool) -> u32 {
 
 /// The queue-pair side of the API, for callers that create their own QP.
 ///
-/// Leave `max_rdma_ctxs` zero, or ib_core will do the same again.
+/// Leave `max_rdma_ctxs` zero, or ib_core will do the same again. These pools have a fixed size.
 ///
 /// # Examples
 ///

@@ -5,7 +5,7 @@
 use super::{list::List, mr::Registered, request::Checked, source::SgList};
 use crate::{
     bindings::{self, ib_sig_attrs},
-    mr_pool::{MrLeases, MrPool},
+    mr_pool::{registry, MrLeases, MrPool},
     prelude::*,
     verbs::Client,
 };
@@ -39,8 +39,11 @@ pub(super) unsafe fn load(
 ) -> Result<(Registered, u32)> {
     let pool = MrPool::integrity(checked.qp);
     let mut leases = MrLeases::new(pool);
-    let Some(mr) = leases.add() else {
-        return Err(if pool.capacity() == 0 { E2BIG } else { EAGAIN });
+    let mr = loop {
+        match leases.add() {
+            Some(mr) => break mr,
+            None => registry::replenish(pool, 0, 1)?,
+        }
     };
     let protection_ranges = protection.as_ref().map_or(&[][..], List::ranges);
     // SAFETY: Both lists are mapped, and no request names a pooled MR's key.

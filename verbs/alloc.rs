@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the kernel crate's allocators lack for connections.
+//! What the kernel crate's allocators lack.
 
 use crate::{bindings, prelude::*};
 use core::{alloc::Layout, ptr::NonNull};

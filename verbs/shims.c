@@ -35,6 +35,11 @@ void rs_shim_list_add_tail(struct list_head *entry, struct list_head *head)
 	list_add_tail(entry, head);
 }
 
+bool rs_shim_ib_device_try_get(struct ib_device *dev)
+{
+	return ib_device_try_get(dev);
+}
+
 struct page *rs_shim_zero_page(void)
 {
 	return ZERO_PAGE(0);

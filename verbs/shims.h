@@ -18,6 +18,8 @@ void rs_shim_spin_unlock_irqrestore(spinlock_t *lock, unsigned long flags);
 void rs_shim_list_del(struct list_head *entry);
 void rs_shim_list_add_tail(struct list_head *entry, struct list_head *head);
 
+bool rs_shim_ib_device_try_get(struct ib_device *dev);
+
 struct page *rs_shim_zero_page(void);
 u64 rs_shim_page_to_virt(struct page *page);
 u64 rs_shim_page_to_phys(struct page *page);

@@ -10,9 +10,13 @@ from pathlib import Path
 from . import AdminError
 
 _STATS = Path("/sys/kernel/debug/rdma_rw_rs/stats")
-_GAUGES = ("mrs_in_use", "qp_mrs_peak")
+_GAUGES = ("mrs_in_use", "mrs_held", "qp_mrs_peak", "cache_size")
 _STRATEGIES = {"single": "single", "multi": "multi", "mr": "mr", "signature": "sig"}
 _HEADER_EVERY = 24
+LIFETIME = (
+    "The counters go with the library, which `modprobe -r` of its last consumer unloads too;"
+    " `rmmod` leaves it."
+)
 
 Counters = dict[str, int]
 
@@ -24,7 +28,7 @@ def _read() -> Counters:
         raise AdminError(f"only root may read {_STATS}") from None
     except OSError as error:
         cause = "is rdma_rw_rs.ko loaded, and debugfs mounted?"
-        raise AdminError(f"{_STATS}: {error.strerror}; {cause}") from None
+        raise AdminError(f"{_STATS}: {error.strerror}; {cause} {LIFETIME}") from None
 
 
 def _samples(interval: float) -> Iterator[tuple[Counters, dict[str, float]]]:
@@ -54,6 +58,10 @@ def _columns(totals: Counters, rates: dict[str, float]) -> dict[str, str]:
         "err/s": f"{rate('errors_'):.1f}",
         "MRs": str(totals["mrs_in_use"]),
         "QPpeak": str(totals["qp_mrs_peak"]),
+        "held": str(totals["mrs_held"]),
+        "grow/s": f"{rates['mrs_grown']:.1f}",
+        "ret/s": f"{rates['mrs_returned']:.1f}",
+        "refus/s": f"{rates['mrs_refused']:.1f}",
     }
 
 

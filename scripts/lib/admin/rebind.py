@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Points a built module's calls of ib_core's READ/WRITE API and MR pool at the library."""
+"""Points a built module's calls of ib_core's contexts, MR pools and QP set-up at the library."""
 
 import gzip
 import lzma
@@ -16,6 +16,8 @@ from . import AdminError
 CONSUMERS = ("nvmet-rdma", "nvme-rdma", "rpcrdma", "ib_isert", "ib_srpt", "smbdirect")
 _HEADER = Path(__file__).resolve().parents[3] / "include/rdma_rw_rs.h"
 _FAMILY = re.compile(r"rdma_rw_|ib_mr_pool_")
+_QP_CREATION = ("rdma_create_qp", "ib_create_qp_kernel")
+_QP_DESTRUCTION = ("rdma_destroy_qp", "ib_destroy_qp_user")
 _SIGNATURE_MARK = b"~Module signature appended~\n"
 _SIGNATURE_INFO = struct.Struct(">8xI")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
@@ -33,7 +35,7 @@ class _Section:
 
 
 def _exports() -> set[str]:
-    return set(re.findall(r"^#define (\w+)\s+rs_\1$", _HEADER.read_text(), re.MULTILINE))
+    return set(re.findall(r"^#define (\w+)\s+rs_(?:bound_)?\1$", _HEADER.read_text(), re.MULTILINE))
 
 
 def _without_signature(module: bytes) -> bytes:
@@ -71,6 +73,9 @@ def _rebind(elf: bytes) -> bytes:
     if not calls:
         bound = any(f"rs_{name}" in imports for name in _exports())
         raise AdminError("it is already bound" if bound else "it calls nothing that can be bound")
+    # ib_mr_pool_get() cannot grow a pool, so its callers keep the full ones that ib_core gives.
+    qp_calls = _QP_DESTRUCTION + (() if "ib_mr_pool_get" in calls else _QP_CREATION)
+    calls |= {name: imports[name] for name in qp_calls if name in imports}
 
     # The longer names go in a new string table at the end, so that nothing else moves.
     result = bytearray(elf)
