@@ -88,7 +88,18 @@ impl Bed {
             // ib_core would fail to create the pool, where it wants one.
             options.max_rdma_ctxs = 0;
         }
-        let pair = Pair::new(&provider, &options)?;
+        Self::of(provider, Pair::new(&provider, &options)?)
+    }
+
+    /// On a device with virtual DMA that other beds may share.
+    pub(crate) fn on(device: &Arc<Device>, profile: Profile, options: Options) -> Result<Self> {
+        Self::of(
+            Provider::Strict(profile, Dma::Virtual),
+            Pair::on(device, &options)?,
+        )
+    }
+
+    fn of(provider: Provider, pair: Pair) -> Result<Self> {
         Ok(Self {
             provider,
             done: pair.local.done()?,

@@ -11,6 +11,9 @@ mod chains;
 mod context;
 #[path = "../faults/exports.rs"]
 mod faults;
+#[path = "../faults/pools.rs"]
+mod faults_pools;
+mod growth;
 mod layouts;
 mod loader;
 mod mapping;

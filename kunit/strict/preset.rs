@@ -4,7 +4,7 @@
 
 use kernel::{debugfs, fmt, prelude::*, str::CString, uaccess::UserSliceReader};
 
-use crate::{bindings, Device, Dma, Fault, Profile};
+use crate::{bindings, Device, Dma, Fault, Profile, Timing};
 
 pub(crate) struct Presets {
     _devices: KVec<Pin<KBox<debugfs::File<Device>>>>,
@@ -22,7 +22,7 @@ impl Presets {
                 .inspect_err(|error| pr_err!("cannot create {description}: {error:?}\n"))?;
             let name = CString::try_from(device.name())?;
             let device = Ok::<_, Error>(device);
-            let file = directory.read_write_callback_file(&name, device, &report, &set_fault);
+            let file = directory.read_write_callback_file(&name, device, &report, &control);
             devices.push(KBox::pin_init(file, GFP_KERNEL)?, GFP_KERNEL)?;
         }
         Ok(Self {
@@ -32,12 +32,16 @@ impl Presets {
     }
 }
 
-/// Takes `PROFILE[:DMA[:NETDEV]]`.
+/// Takes `PROFILE[@MRS][:DMA[:NETDEV]]`.
 fn create(description: &str) -> Result<Device> {
     let mut fields = description.splitn(3, ':');
-    let name = fields.next();
+    let mut first = fields.next().ok_or(EINVAL)?.splitn(2, '@');
+    let name = first.next();
     let mut known = Iterator::chain(Profile::ALL.iter(), &Profile::QUIRKY);
-    let profile = known.find(|known| Some(known.name) == name).ok_or(EINVAL)?;
+    let mut profile = *known.find(|known| Some(known.name) == name).ok_or(EINVAL)?;
+    if let Some(max_mr) = first.next() {
+        profile.max_mr = max_mr.parse().map_err(|_| EINVAL)?;
+    }
     let dma = match fields.next() {
         None | Some("virtual") => Dma::Virtual,
         Some("direct") => Dma::Direct,
@@ -45,20 +49,26 @@ fn create(description: &str) -> Result<Device> {
         Some(_) => return Err(EINVAL),
     };
     match fields.next() {
-        None => Device::new(profile, dma),
-        Some(netdev) => Device::on_netdev(profile, dma, &CString::try_from_fmt(fmt!("{netdev}"))?),
+        None => Device::new(&profile, dma),
+        Some(netdev) => Device::on_netdev(&profile, dma, &CString::try_from_fmt(fmt!("{netdev}"))?),
     }
 }
 
-/// Takes `FAULT PASSES`, or `FAULT off`.
-fn set_fault(device: &Device, input: &mut UserSliceReader) -> Result {
+/// Takes `FAULT PASSES`, `FAULT off`, `pause` or `resume`.
+fn control(device: &Device, input: &mut UserSliceReader) -> Result {
     let mut buffer = [0; 32];
     let text = buffer.get_mut(..input.len()).ok_or(EINVAL)?;
     input.read_slice(text)?;
-    let (name, passes) = core::str::from_utf8(text)?
-        .trim()
-        .split_once(' ')
-        .ok_or(EINVAL)?;
+    match core::str::from_utf8(text)?.trim() {
+        "pause" => device.set_timing(Timing::Paused),
+        "resume" => device.set_timing(Timing::Deferred),
+        fault => set_fault(device, fault)?,
+    }
+    Ok(())
+}
+
+fn set_fault(device: &Device, text: &str) -> Result {
+    let (name, passes) = text.split_once(' ').ok_or(EINVAL)?;
     let fault = match name {
         "allocation" => Fault::Allocation,
         "dma-mapping" => Fault::DmaMapping,

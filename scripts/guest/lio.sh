@@ -1,14 +1,16 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
-# Sourced in a guest: what the SRP and iSER tests share of the kernel's SCSI target.
+# Sourced in a guest, after tap.sh and traffic.sh: what the SRP and iSER tests share of the kernel's SCSI target.
 
 lio=/sys/kernel/config/target
 lio_store=$lio/core/iblock_0/ram
 
-# lio_start MIB: makes /dev/ram0 a backing store.
+# lio_start: makes a RAM disk of 192 MiB a backing store. It is /dev/ram0.
 lio_start() {
 	[ ! -d $lio_store ] || return 0
-	modprobe brd rd_nr=1 rd_size=$(($1 * 1024))
+	# An earlier test in this guest may have left a smaller one.
+	modprobe -r brd
+	modprobe brd rd_nr=1 rd_size=$((192 * 1024))
 	modprobe -a target_core_iblock sd_mod
 	mkdir -p $lio_store
 	echo udev_path=/dev/ram0 >$lio_store/control
@@ -32,4 +34,27 @@ lio_find_disk() {
 
 lio_disk_is_gone() {
 	! lio_find_disk
+}
+
+lio_writes_in_flight() {
+	local writes
+	read -r _ writes <"/sys/block/${lio_disk##*/}/inflight"
+	((writes == $1))
+}
+
+# lio_write_burst TRAFFIC MIB...: has a write of each size reach the target at once, and compares
+# what it stored. `TRAFFIC pause` and `TRAFFIC resume` must hold packets back and let them go.
+lio_write_burst() {
+	local queue=/sys/block/${lio_disk##*/}/queue traffic=$1 writer writes=
+	shift
+	cat "$queue/max_hw_sectors_kb" >"$queue/max_sectors_kb"
+	echo none >"$queue/scheduler"
+	"$traffic" pause
+	scripts/guest/write-burst "$lio_disk" /dev/ram0 "$@" &
+	writer=$!
+	wait_until lio_writes_in_flight $# || writes=$(<"$queue/../inflight")
+	"$traffic" resume
+	wait $writer
+	[ -z "$writes" ]
+	echo "# the most MRs in use: $(counter qp_mrs_peak)"
 }

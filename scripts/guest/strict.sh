@@ -10,6 +10,11 @@ strict_count() {
 	awk -v name="$1" '$1 == name { print $2 }' /sys/kernel/debug/rdma_strict/strict0
 }
 
+# strict_traffic pause|resume
+strict_traffic() {
+	echo "$1" >/sys/kernel/debug/rdma_strict/strict0
+}
+
 strict_holds_nothing() {
 	(($(strict_count qps) + $(strict_count mrs) == 0))
 }

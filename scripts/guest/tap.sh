@@ -59,6 +59,13 @@ run_kunit() {
 	rmmod "$1"
 }
 
+# reload_library PARAMETER...: these also hold for later loads.
+reload_library() {
+	echo "options rdma_rw_rs $*" >/etc/modprobe.d/library.conf
+	rmmod rdma_rw_rs
+	modprobe rdma_rw_rs
+}
+
 # allow_allocation_faults: lets a task's fail_nth strike, quietly, even where it may sleep. Only
 # kmalloc() may fail: DMA API debugging has caches of its own, and gives up if they do.
 allow_allocation_faults() {

@@ -162,8 +162,8 @@ class Copies(Load):
     def _work(self, slot: int) -> None:
         handle = mount.directory_handle(self._server, str(self._export), 10)
         with Session() as session:
-            # Shallow MRs put several in each call.
-            session.connect(self._server, 20049, handle, 2, 4, 15)
+            # With a page in each MR, a call can take more than the server has in reserve.
+            session.connect(self._server, 20049, handle, 2, 1, 15)
             for _ in self._turns():
                 if not self.ledger.get(slot, READ_ONLY):
                     self._put(session, slot)

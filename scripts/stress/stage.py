@@ -75,6 +75,8 @@ class Scene:
 
 class Stage:
     def __init__(self, sites: Sequence[Site]) -> None:
+        # Pools then shrink all the time, in the midst of every trouble.
+        shell("reload_library mr_idle_ms=20")
         shell(f"modprobe brd rd_nr={len(sites)} rd_size={STORAGE_BYTES >> 10}; modprobe nvmet")
         start_nfsd()
         shell(f"nfsd_export {EXPORT}")
@@ -111,6 +113,7 @@ class Stage:
         for module in ("nvmet-rdma", "nvme-rdma", "rpcrdma"):
             _remove(module)
         wait_until(lambda: counters()["mrs_in_use"] == 0, "every MR is back")
+        assert counters()["mrs_held"] == 0, counters()
         _remove("rdma_rw_rs")
 
     def reload(self) -> None:
