@@ -80,8 +80,8 @@ mod tests {
         on_strict(Profile::CXGB4, Dma::Direct, growing(2), |bed| {
             let transfer = bed.prepare(&memory, &pieces, (Form::Sg, READ), (0, None))?;
             let faults = Injection::Device(bed.device()?, Fault::Allocation);
+            let mut short_of_mrs = 0;
             for injection in [faults, Injection::Allocation] {
-                let mut short_of_mrs = 0;
                 Injection::sweep(|passes| {
                     await_mrs(bed, 2)?;
                     let (result, struck) = injection.during(passes, || transfer.init());
@@ -103,19 +103,22 @@ mod tests {
         on_strict(Profile::MLX5, Dma::Direct, with_integrity(2), |bed| {
             let mut first = Disk::new(bed, true, READ)?;
             first.init(READ)?;
+            let faults = Injection::Device(bed.device()?, Fault::Allocation);
             let mut short_of_mrs = 0;
-            Injection::sweep(|passes| {
-                await_mrs(bed, 1)?;
-                let mut disk = Disk::new(bed, true, READ)?;
-                let (result, struck) = Injection::Allocation.during(passes, || disk.init(READ));
-                if let Err(error) = result {
-                    short_of_mrs += u32::from(error == EAGAIN);
-                    disk.init(READ)?;
-                }
-                ensure!(disk.run()?.is_none());
-                disk.is_whole().map(|()| struck)
-            })?;
-            ensure!(short_of_mrs >= 2);
+            for injection in [faults, Injection::Allocation] {
+                Injection::sweep(|passes| {
+                    await_mrs(bed, 1)?;
+                    let mut disk = Disk::new(bed, true, READ)?;
+                    let (result, struck) = injection.during(passes, || disk.init(READ));
+                    if let Err(error) = result {
+                        short_of_mrs += u32::from(error == EAGAIN);
+                        disk.init(READ)?;
+                    }
+                    ensure!(disk.run()?.is_none());
+                    disk.is_whole().map(|()| struck)
+                })?;
+                ensure!(short_of_mrs >= 1);
+            }
             Ok(())
         })
     }

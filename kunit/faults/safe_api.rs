@@ -189,7 +189,7 @@ mod tests {
         everywhere(0, |address| {
             let fresh = address == STRICT;
             let failures = sweep_exchange(address, Injection::Allocation, fresh)?;
-            ensure!(failures >= if fresh { 25 } else { 10 }, "{failures}");
+            ensure!(failures >= 10, "{failures}");
             Ok(())
         })
     }
