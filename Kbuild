@@ -38,7 +38,7 @@ targets += bindings_generated.rs
 
 # The tests and their device, which no production build has.
 ifeq ($(RDMA_RW_RS_TESTS),y)
-include $(wildcard $(src)/kunit/$(or $(compat_tests),*)/Kbuild.inc) $(src)/samples/Kbuild.inc
+include $(src)/kunit/Kbuild.inc
 endif
 
 ifneq ($(RDMA_RW_RS_TESTS)$(RDMA_RW_RS_DOC),)

@@ -6,7 +6,7 @@ example_sources := $(wildcard $(src)/*.rs $(src)/conn/*.rs $(src)/rw/*.rs) $(src
 quiet_cmd_examples = EXAMPLES $@
       cmd_examples = $(AWK) -f $(real-prereqs) > $@
 
-$(obj)/examples.rs: $(src)/scripts/doc-examples.awk $(example_sources) FORCE
+$(obj)/examples.rs: $(src)/docs/examples.awk $(example_sources) FORCE
 	$(call if_changed,examples)
 
 RUSTFLAGS_examples.o := $(use_library)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An NFS/RDMA server that answers READs wrongly, for `scripts/stress/scripted.py`.
+//! An NFS/RDMA server that answers READs wrongly, for `scripts/tests/stress/scripted.py`.
 //!
 //! Every name is a file of [`BLOCKS`] blocks, each filled with its number, and only those bytes
 //! may be written. The name says what is wrong with the reply to the READ of block 0.

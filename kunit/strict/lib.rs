@@ -15,6 +15,7 @@
 use kernel::prelude::*;
 
 mod adapter;
+#[path = "../bindings.rs"]
 mod bindings;
 mod bus;
 mod cm;

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Builds and runs scripts/fuzzers on the host, with the kernel's own rustc."""
+"""Builds and runs scripts/tests/fuzzers on the host, with the kernel's own rustc."""
 
 import subprocess
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from .cache import CACHE, CHECKOUT, digest, fresh_directory, step
 from .progress import RigError
 
 TARGETS = ("wire", "planner")
-SOURCE = CHECKOUT / "scripts/fuzzers/main.rs"
+SOURCE = CHECKOUT / "scripts/tests/fuzzers/main.rs"
 _WORK = CACHE / "fuzz"
 _COVERAGE = ("level=4", "inline-8bit-counters", "pc-table", "trace-compares")
 

@@ -4,6 +4,6 @@
 ifeq ($(VERSION).$(PATCHLEVEL),7.2)
 rustflags-y += --cfg linux_7_2
 compat_bindgen_flags := --allowlist-type 'possible_net_t|netdevice_tracker'
-# The other test modules use more of 7.3's kernel crate than the library does.
-compat_tests := strict
+# The test suites use more of 7.3's kernel crate than the library does.
+compat_without_suites := y
 endif

@@ -16,32 +16,32 @@ mod stand_ins;
 use input::Input;
 use stand_ins::{bindings, compat, page, prelude};
 
-#[path = "../../frwr/wire.rs"]
+#[path = "../../../frwr/wire.rs"]
 #[allow(dead_code)]
 mod wire;
 
-#[path = "../../verbs"]
+#[path = "../../../verbs"]
 mod verbs {
     pub(crate) mod sg;
 
     pub(crate) use crate::stand_ins::verbs::{page, Mr};
 }
 
-#[path = "../../mr_pool"]
+#[path = "../../../mr_pool"]
 #[allow(dead_code)]
 mod mr_pool {
     mod keys;
     pub(crate) mod loader;
 }
 
-#[path = "../../rw"]
+#[path = "../../../rw"]
 #[allow(dead_code, unused_imports)]
 mod rw {
     mod merge;
     mod plan;
     mod source;
 
-    #[path = "../scripts/fuzzers/planner.rs"]
+    #[path = "../scripts/tests/fuzzers/planner.rs"]
     pub(crate) mod planner;
 }
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The library's bindings, and this module's shims.
+//! The library's bindings, and the shims of the module that includes this file.
 
 #![allow(
     clippy::all,
@@ -19,5 +19,7 @@ pub(crate) type rcu_gp_seq = rcu_gp_oldstate;
 
 include!(concat!(
     env!("RDMA_RW_RS_OBJ"),
-    "/kunit/strict/shims_generated.rs"
+    "/",
+    env!("RUST_MODFILE"),
+    "_shims.rs"
 ));

@@ -1,0 +1,59 @@
+# SPDX-License-Identifier: GPL-2.0
+# The test modules, the benchmarks and the samples. On its own, a sample is built by its Kbuild.
+
+# $(call c_module,NAME,SOURCES)
+define c_module
+obj-m += rdma_$1.o
+rdma_$1-y += $(2:%=kunit/%.o)
+endef
+
+# $(call rust_module,NAME,ROOT,USES): a crate that uses the library, and those in kunit/USES.
+define rust_module
+obj-m += rdma_$1.o
+rdma_$1-y += $2.o
+RUSTFLAGS_$2.o += --crate-name rdma_$1 $(use_library) $(3:%=--extern rdma_%)
+$(obj)/$2.o: $(obj)/lib.o $(3:%=$(obj)/kunit/%/lib.o)
+endef
+
+# $(call support_module,NAME,USES): a crate for other crates. kunit/bindings.rs binds its shims.
+define support_module
+$(call rust_module,$1,kunit/$1/lib,$2)
+rdma_$1-y += kunit/$1/shims.o kunit/$1/exports.o
+RUSTFLAGS_kunit/$1/lib.o += --emit=metadata=$(obj)/librdma_$1.rmeta
+$(obj)/kunit/$1/lib.o: $(obj)/rdma_$1_shims.rs
+$(obj)/rdma_$1_shims.rs: private bindgen_flags := --allowlist-function '$1_.*' $($1_bindgen_flags)
+$(obj)/rdma_$1_shims.rs: $(src)/kunit/$1/shims.h FORCE
+	$$(call if_changed_dep,bindgen)
+targets += rdma_$1_shims.rs
+$(call export_rust,kunit/$1/exports,kunit/$1/lib.o)
+endef
+
+strict_bindgen_flags := --allowlist-function 'crc_t10dif_update|tracepoint_probe_(un)?register' \
+	--allowlist-type 'pt_iommu(_ops|_info)?|iommu_iotlb_gather' \
+	--opaque-type 'pt_iommu(_info)?|iommu_iotlb_gather'
+
+$(eval $(call support_module,strict))
+$(eval $(call rust_module,nvme_target,samples/nvme_target/rdma_nvme_target))
+$(eval $(call rust_module,upper,samples/upper/rdma_upper))
+
+ifndef compat_without_suites
+$(eval $(call rust_module,frwr_peer,kunit/conn/peer))
+$(eval $(call rust_module,conn_races,kunit/conn/races))
+$(eval $(call support_module,fixture,strict))
+
+ifeq ($(CONFIG_KUNIT),y)
+$(eval $(call rust_module,rw_tests,kunit/rw/lib,strict fixture))
+$(eval $(call rust_module,conn_tests,kunit/conn/lib,strict fixture))
+$(eval $(call rust_module,strict_tests,kunit/strict_tests/lib,strict fixture))
+endif
+
+# These run only on a kernel without KUnit and its checks, but are linted with the others.
+ifneq ($(CONFIG_KUNIT)$(CLIPPY),y)
+$(eval $(call rust_module,conn_probe,kunit/conn/probe))
+$(eval $(call rust_module,conn_bench,kunit/conn/bench/safe))
+$(eval $(call c_module,conn_bench_verbs,conn/bench/verbs conn/bench/loopback))
+$(eval $(call c_module,rw_bench,bench/bench))
+$(eval $(call c_module,rw_bench_dma,bench/dma bench/null_device))
+$(eval $(call c_module,swiotlb_hog,swiotlb/hog))
+endif
+endif
