@@ -20,6 +20,7 @@ USUAL = ("stock", "debug")
 OTHERS = tuple(name for name in FLAVOURS if name not in USUAL)
 NAMES = USUAL + OTHERS
 _FRAGMENT = Path(__file__).with_name("debug.config")
+_IGNORELIST = Path(__file__).with_name("kasan-ignorelist")
 # Drivers for hardware that no guest has would only slow depmod down.
 _DEBIAN_MODULES = """
     arch crypto fs lib net drivers/block drivers/infiniband/core drivers/infiniband/sw
@@ -239,7 +240,8 @@ def _configure_debug(kernel: Kernel, wanted: Sequence[str]) -> None:
 def _build_debug(kernel: Kernel, wanted: Sequence[str]) -> None:
     kernel.build.mkdir(exist_ok=True)
     _configure_debug(kernel, wanted)
-    kernel.make("debug kernel", "bzImage", "modules")
+    ignorelist = root.inside(Path(shutil.copy(_IGNORELIST, kernel.directory)))
+    kernel.make("debug kernel", f"KCFLAGS=-fsanitize-ignorelist={ignorelist}", "bzImage", "modules")
     binary = fresh_directory(kernel.image.parent)
     shutil.copy(kernel.build / "arch/x86/boot/bzImage", kernel.image)
     kernel.make("install", "modules_install", f"INSTALL_MOD_PATH={root.inside(binary)}")
@@ -252,8 +254,9 @@ def _debug() -> Kernel:
     source = _user_source(Path(given).resolve()) if given else debian_source(releases.chosen())
     kernel = Kernel("debug", source, source.parent / "debug", ("LLVM=-19",))
     lines = _FRAGMENT.read_text().splitlines()
+    ignored = re.findall(r"(?m)^\w.*", _IGNORELIST.read_text())
     wanted = [line for line in lines if line.startswith(("CONFIG_", "# CONFIG_"))]
-    inputs = f"{wanted} {source.with_name('source.done').read_text()}"
+    inputs = f"{wanted} {ignored} {source.with_name('source.done').read_text()}"
     title = "Building the debug kernel (30 to 45 minutes on 2 cores)"
     step(kernel.build, inputs, title, lambda: _build_debug(kernel, wanted))
     return kernel
