@@ -10,7 +10,7 @@
 //! Any failed operation ends its connection, as does the peer or the removal of the device.
 //! Teardown then runs by itself, and hands every buffer back.
 //!
-//! One engine has two faces. A [`Connection`] is for a thread that waits for each step. A
+//! It has two interfaces. A [`Connection`] is for a thread that waits for each step. A
 //! [`Protocol`] gets callbacks and posts to a [`Queue`], in a [`Server`] or a [`Client`].
 //!
 //! Methods sleep unless they say otherwise; no destructor does. A signal ends a wait with `EINTR`.
@@ -18,7 +18,7 @@
 //!
 //! | Error | Cause |
 //! |---|---|
-//! | `EAGAIN` | Later: the send queue or the pool stayed full until the time-out |
+//! | `EAGAIN` | Retry later: the send queue or the pool stayed full until the time-out |
 //! | `E2BIG` | Never: it would not fit even the empty queue or the full-grown pool |
 //! | `EMSGSIZE` | It is longer than the [`Config`] or the [`Region`] allows |
 //! | `EINVAL` | The buffer is empty |

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The blocking face of a connection.
+//! The blocking interface of a connection.
 
 use super::{
     buffer::Buffer,

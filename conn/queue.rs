@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The event-driven face of a connection: operations that start at once or not at all.
+//! The event-driven interface of a connection: operations that start at once or not at all.
 
 use super::{
     batch::Batch,

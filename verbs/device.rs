@@ -86,7 +86,7 @@ impl Device {
         bits & FIRST_BIT != 0
     }
 
-    // No attribute reports these habits of drivers.
+    // No attribute reports these quirks of drivers.
 
     #[inline]
     fn driver(&self) -> bindings::rdma_driver_id {

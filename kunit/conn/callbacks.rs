@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The event-driven face: servers, clients and batches.
+//! The event-driven interface: servers, clients and batches.
 
 use crate::{recorder::*, rig::*};
 use core::net::SocketAddr;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The habits that profiles take from particular drivers.
+//! The quirks that profiles take from particular drivers.
 
 use kernel::{interrupt::local_interrupt_disable, page::PAGE_SIZE, prelude::*};
 use rdma_fixture::{ensure, ensure_eq};

@@ -4,7 +4,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import archive, machines, mends, root
+from . import archive, machines, patches, root
 from .cache import CACHE
 
 
@@ -17,7 +17,7 @@ class Flavour:
     """Has the compilers that Debian built it with."""
     machine: machines.Machine = machines.X86
     make_flags: tuple[str, ...] = ()
-    mended: tuple[mends.Mend, ...] = ()
+    patched: tuple[patches.Patch, ...] = ()
     """Every guest gets these in place of Debian's."""
     cache: Path = CACHE
     """The flavours of one suite share their source there."""
@@ -26,7 +26,7 @@ class Flavour:
 _CROSS = ("ARCH=arm64", "CROSS_COMPILE=aarch64-linux-gnu-")
 FLAVOURS = {
     "stock": Flavour("amd64"),
-    "rt": Flavour("rt-amd64", mended=(mends.NVME_HOST,)),
+    "rt": Flavour("rt-amd64", patched=(patches.NVME_HOST,)),
     "arm64": Flavour("arm64", archive.ARM64, root.FOR_ARM64, machines.ARM64, _CROSS),
     "arm64-16k": Flavour("arm64-16k", archive.ARM64, root.FOR_ARM64, machines.ARM64, _CROSS),
     "sid": Flavour("amd64", archive.SID, root.SID, cache=CACHE / "sid"),

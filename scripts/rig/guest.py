@@ -72,7 +72,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--c", action="store_true", help="modprobe gives the original consumers")
     add("--iommu", action="store_true", help="add an IOMMU, and PCI functions behind it")
     add("--smb-direct", action="store_true", help="build SMB with SMB Direct, if not yet built")
-    add("--mend-siw", action="store_true", help="a siw without its two faults in flushing")
+    add("--patch-siw", "--mend-siw", action="store_true",
+        help="a siw without its two bugs in flushing")  # fmt: skip
     add("--append", action="append", default=[], metavar="PARAMETERS",
         help="more for the kernel's command line; it overrides the rig's own")  # fmt: skip
     add("--with", type=archive.package_name, action="append", default=[], dest="packages",
@@ -100,8 +101,8 @@ def prepare(options: argparse.Namespace) -> project.Build:
     kernel = kernels.prepare(options.kernel)
     if options.smb_direct:
         kernels.add_smb_direct(kernel)
-    if options.mend_siw:
-        kernels.mended_siw(kernel)
+    if options.patch_siw:
+        kernels.patched_siw(kernel)
     if options.packages:
         kernel.flavour.machine.userland.layer(options.packages)
     return project.build(kernel)
@@ -225,7 +226,7 @@ def _job(
         "checkout": str(CHECKOUT),
         "modules": root.inside(build.module_root(options.c)),
         "force_mr": str(int(options.force_mr)),
-        "mended_siw": root.inside(kernels.mended_siw(build.kernel)) if options.mend_siw else "",
+        "patched_siw": root.inside(kernels.patched_siw(build.kernel)) if options.patch_siw else "",
         "consumers": "c" if options.c else "rust",
         "kernel": build.kernel.name,
         "config": root.inside(build.kernel.config),

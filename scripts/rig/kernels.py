@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import mends, releases, root
+from . import patches, releases, root
 from .cache import CACHE, digest, fresh_directory, step
 from .flavours import FLAVOURS, STOCK, Flavour
 from .progress import RigError
@@ -55,7 +55,7 @@ class Kernel:
 
     @property
     def added_modules(self) -> Path:
-        """In-tree modules that are built here, since `modules` lacks them or they need mending."""
+        """In-tree modules that are built here, since `modules` lacks them or they need patching."""
         return self.directory / "added"
 
     @property
@@ -185,26 +185,26 @@ def add_smb_direct(kernel: Kernel) -> None:
     _add_module(kernel, "fs/smb", settings)
 
 
-def _mended(kernel: Kernel, mend: mends.Mend, directory: Path) -> Path:
+def _patched(kernel: Kernel, patch: patches.Patch, directory: Path) -> Path:
     def build() -> None:
-        source = kernel.source / mend.directory
+        source = kernel.source / patch.directory
         shutil.copytree(source, fresh_directory(directory), dirs_exist_ok=True)
-        for name, pattern, replacement in mend.edits:
+        for name, pattern, replacement in patch.edits:
             text, found = re.subn(pattern, replacement, (source / name).read_text())
             if found != 1:
-                raise RigError(f"{source / name} has changed; see whether it still needs mending")
+                raise RigError(f"{source / name} has changed; see whether it still needs patching")
             (directory / name).write_text(text)
-        arguments = [f"M={root.inside(directory)}", *mend.settings, "modules"]
-        kernel.kbuild(mend.module, arguments, kernel.directory / "make.log")
+        arguments = [f"M={root.inside(directory)}", *patch.settings, "modules"]
+        kernel.kbuild(patch.module, arguments, kernel.directory / "make.log")
 
-    inputs = f"{mend} {kernel.image.stat().st_mtime_ns}"
-    step(directory, inputs, f"Building a mended {mend.module}", build)
-    return directory / f"{mend.module}.ko"
+    inputs = f"{patch} {kernel.image.stat().st_mtime_ns}"
+    step(directory, inputs, f"Building a patched {patch.module}", build)
+    return directory / f"{patch.module}.ko"
 
 
-def mended_siw(kernel: Kernel) -> Path:
+def patched_siw(kernel: Kernel) -> Path:
     """Only the guests that ask for it load it."""
-    return _mended(kernel, mends.SIW, kernel.directory / "mended-siw")
+    return _patched(kernel, patches.SIW, kernel.directory / "patched-siw")
 
 
 def _debian(name: str, flavour: Flavour) -> Kernel:
@@ -220,8 +220,8 @@ def _debian(name: str, flavour: Flavour) -> Kernel:
     step(kernel.build, version, title, lambda: _make_metadata(kernel))
     _add_module(kernel, "drivers/infiniband/sw/siw", ["CONFIG_RDMA_SIW=m"])
     _add_module(kernel, "drivers/scsi/device_handler", [])
-    for mend in flavour.mended:
-        _mended(kernel, mend, kernel.added_modules / mend.module)
+    for patch in flavour.patched:
+        _patched(kernel, patch, kernel.added_modules / patch.module)
     return kernel
 
 

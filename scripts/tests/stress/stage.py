@@ -13,7 +13,7 @@ from .sites import EXPORT, WIRE, Initiators, Site, remove_leftovers, start_nfsd
 
 WITH_LIBRARY = os.environ.get("GUEST_CONSUMERS") == "rust"
 """Under `scripts/vm --c` nothing uses it, which shows whose fault a failure is."""
-_SIW_IS_MENDED = bool(os.environ.get("GUEST_MENDED_SIW"))
+_SIW_IS_PATCHED = bool(os.environ.get("GUEST_PATCHED_SIW"))
 
 
 class Scene:
@@ -53,7 +53,7 @@ class Scene:
     @contextlib.contextmanager
     def server_may_hang_up(self) -> Iterator[None]:
         """siw never completes a READ that is outstanding then, so its loads stop writing."""
-        held = self._loads if self.site.provider == "siw" and not _SIW_IS_MENDED else []
+        held = self._loads if self.site.provider == "siw" and not _SIW_IS_PATCHED else []
         for load in held:
             load.allow_writes(False)
         if held:

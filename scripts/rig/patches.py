@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Mend:
+class Patch:
     module: str
     directory: str
     """In the kernel's source."""
@@ -18,7 +18,7 @@ class Mend:
     """For make."""
 
 
-SIW = Mend(
+SIW = Patch(
     "siw",
     "drivers/infiniband/sw/siw",
     (
@@ -34,7 +34,7 @@ SIW = Mend(
     ("CONFIG_RDMA_SIW=m",),
 )
 # With PREEMPT_RT, two tasks on one CPU can be in irq_poll's softirq, and corrupt its list.
-NVME_HOST = Mend(
+NVME_HOST = Patch(
     "nvme-rdma",
     "drivers/nvme/host",
     (("rdma.c", "IB_POLL_SOFTIRQ", "IB_POLL_WORKQUEUE"),),
