@@ -5,6 +5,7 @@ KDIR ?= /lib/modules/$(shell uname -r)/build
 BUILD ?= $(CURDIR)/build
 
 kbuild = $(MAKE) -C $(KDIR) M=$(CURDIR) MO=$(abspath $(BUILD))
+run_tests = scripts/run-tests $(if $(JOBS),--jobs $(JOBS)) $(if $(KEEP_GOING),--keep-going)
 
 .PHONY: modules modules_install deb clean demo test test-all test-kernels soak fuzz bench lint doc rust-analyzer help
 
@@ -27,13 +28,13 @@ demo: ## Run NVMe-oF, the FRWR round trip and an NFS copy on the library, in a g
 	@scripts/vm --iommu -- scripts/guest/demo
 
 test: ## Run the tests, or those in ONLY=suite; JOBS=N runs N guests at a time
-	@scripts/run-tests $(if $(JOBS),--jobs $(JOBS)) $(ONLY)
+	@$(run_tests) $(ONLY)
 
 test-all: ## The same, with the runs that are too slow for `make test`
-	@scripts/run-tests --all $(if $(JOBS),--jobs $(JOBS)) $(ONLY)
+	@$(run_tests) --all $(ONLY)
 
 test-kernels: ## Run the main checks on Debian's other kernels, or those in KERNELS="rt sid"
-	@scripts/run-tests $(if $(JOBS),--jobs $(JOBS)) --kernels $(KERNELS)
+	@$(run_tests) --kernels $(KERNELS)
 
 soak: ## Mix all faults under load for MINUTES=20 on each kernel; SEED=N repeats a run
 	@scripts/soak $(if $(MINUTES),--minutes $(MINUTES)) $(if $(SEED),--seed $(SEED))

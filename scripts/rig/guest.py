@@ -69,6 +69,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--kernel", choices=kernels.NAMES, default="stock", help="default: stock")
     add("--force-mr", action="store_true", help="load ib_core with force_mr=1")
     add("--icount", action="store_true", help="one CPU, on which a nanosecond is an instruction")
+    add("--cpus", type=int, choices=range(1, 9), default=2, metavar="N", help="default: 2")
     add("--c", action="store_true", help="modprobe gives the original consumers")
     add("--iommu", action="store_true", help="add an IOMMU, and PCI functions behind it")
     add("--smb-direct", action="store_true", help="build SMB with SMB Direct, if not yet built")
@@ -164,19 +165,20 @@ def _machine(kernel: kernels.Kernel, accelerator: Sequence[str]) -> list[str]:
     ]
 
 
-def _processors(kernel: kernels.Kernel, icount: bool) -> tuple[list[str], list[str]]:
+def _processors(kernel: kernels.Kernel, options: argparse.Namespace) -> tuple[list[str], list[str]]:
     """QEMU's arguments, and the kernel's parameters that go with them."""
     machine = kernel.flavour.machine
     emulated = ["-accel", "tcg", "-cpu", machine.emulated_cpu]
-    if icount:
+    cpus = ["-smp", str(options.cpus)]
+    if options.icount:
         return [*emulated, "-icount", "shift=0,sleep=off"], []
     # Only a guest of the host's own architecture can have KVM, or reads the host's clock.
     if machine is not machines.X86:
-        return [*emulated, "-smp", "2"], []
+        return [*emulated, *cpus], []
     if _kvm_works(kernel):
-        return [*_KVM, "-smp", "2"], []
+        return [*_KVM, *cpus], []
     emulated[-1] += ",la57=off"
-    return [*emulated, "-smp", "2"], [f"tsc_early_khz={_tsc_khz()}"]
+    return [*emulated, *cpus], [f"tsc_early_khz={_tsc_khz()}"]
 
 
 def share(tag: str, path: str) -> list[str]:
@@ -191,7 +193,7 @@ def _qemu(
     variation: Variation,
 ) -> list[str]:
     machine = build.kernel.flavour.machine
-    processors, parameters = _processors(build.kernel, options.icount)
+    processors, parameters = _processors(build.kernel, options)
     argv = _machine(build.kernel, processors)
     parameters += [machine.parameters, "loglevel=5 printk.devkmsg=on"]
     if options.iommu:
