@@ -14,8 +14,11 @@ nfsd_start() {
 	if [ ! -e /run/rpcbind.lock ]; then
 		mkdir -p /run/rpcbind /var/lib/nfs/v4recovery
 		touch /var/lib/nfs/{etab,rmtab}
+		# rdma_cm picks an ephemeral port without asking TCP, and siw fails if TCP has it.
+		echo 0 >/proc/sys/net/ipv4/tcp_max_tw_buckets
+		echo 4045 >/proc/sys/fs/nfs/nlm_tcpport
 		rpcbind
-		rpc.mountd
+		rpc.mountd --port 20048
 	fi
 	echo "${1:-1048576}" >$nfsd_control/max_block_size
 	# NFSv4 refuses to open files for this long after a start.
