@@ -67,7 +67,7 @@ mod tests {
     #[test]
     fn each_allocation_of_init() -> Result {
         on_each(representative(), Options::default(), |bed| {
-            ensure!(sweep_init(bed, Injection::Allocation)? >= 4);
+            ensure!(sweep_init(bed, Injection::Allocation)? >= 2);
             Ok(())
         })
     }

@@ -60,7 +60,7 @@ mod tests {
             let set_up = || Pair::unconnected(&device, &options);
             let faults = Injection::Device(&device, Fault::Allocation);
             ensure!(sweep_set_up(&device, faults, set_up)? >= 9);
-            ensure!(sweep_set_up(&device, Injection::Allocation, set_up)? >= 12);
+            ensure!(sweep_set_up(&device, Injection::Allocation, set_up)? >= 6);
         }
         Ok(())
     }

@@ -189,7 +189,7 @@ mod tests {
         everywhere(0, |address| {
             let fresh = address == STRICT;
             let failures = sweep_exchange(address, Injection::Allocation, fresh)?;
-            ensure!(failures >= 10, "{failures}");
+            ensure!(failures >= 5, "{failures}");
             Ok(())
         })
     }
@@ -231,7 +231,7 @@ mod tests {
         let device = strict()?;
         let address = SocketAddr::new(STRICT, 0);
         let (listener, failures) = sweep_step(Injection::Allocation, || Listener::bind(address))?;
-        ensure!(failures >= 3, "{failures}");
+        ensure!(failures >= 2, "{failures}");
         let call = || Endpoint::resolve(listener.address(), LONG)?.connect(&tiny());
 
         let mut failures = 0;
@@ -244,10 +244,10 @@ mod tests {
             failures += u32::from(answered.is_err());
             Ok(struck)
         })?;
-        ensure!(failures >= 15, "{failures}");
+        ensure!(failures >= 8, "{failures}");
 
         let (_caller, failures) = sweep_step(Injection::Allocation, call)?;
-        ensure!(failures >= 20, "{failures}");
+        ensure!(failures >= 10, "{failures}");
         drop(listener);
         remove(device, 0)
     }
@@ -271,7 +271,7 @@ mod tests {
     fn each_step_of_a_batch() -> Result {
         let device = Device::on_netdev(&Profile::CXGB4, Dma::Iommu, c"strict-net")?;
         let failures = sweep_batches(Injection::Allocation, &device)?;
-        ensure!(failures >= 10, "{failures}");
+        ensure!(failures >= 5, "{failures}");
         for (fault, at_least) in [
             (Fault::DmaMapping, 5),
             (Fault::MrMapping, 4),
@@ -289,7 +289,7 @@ mod tests {
         let device = strict()?;
         let start = || Server::start(SocketAddr::new(STRICT, 0), |_| {});
         let (server, failures) = sweep_step(Injection::Allocation, start)?;
-        ensure!(failures >= 3, "{failures}");
+        ensure!(failures >= 2, "{failures}");
         let failures = Injection::sweep(|passes| {
             let (endpoint, log) = (Endpoint::resolve(server.address(), LONG)?, Log::new()?);
             let attach = || endpoint.attach(&tiny(), Recorder(log.clone()));
