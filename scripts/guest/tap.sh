@@ -55,14 +55,15 @@ run_kunit() {
 	shift
 	dmesg --clear
 	modprobe "$@"
-	dmesg >"$RESULTS/$1.ktap"
+	mkdir -p "$RESULTS/${0##*/}"
+	dmesg >"$RESULTS/${0##*/}/$1.ktap"
 	rmmod "$1"
 }
 
 # reload_library PARAMETER...: these also hold for later loads.
 reload_library() {
 	echo "options rdma_rw_rs $*" >/etc/modprobe.d/library.conf
-	rmmod rdma_rw_rs
+	[ ! -e /sys/module/rdma_rw_rs ] || rmmod rdma_rw_rs
 	modprobe rdma_rw_rs
 }
 
@@ -80,6 +81,7 @@ allow_allocation_faults() {
 
 # add_strict_net: a netdev with 192.0.2.3, for a strict device that rdma_cm is to reach.
 add_strict_net() {
+	[ ! -e /sys/class/net/strict-net ] || return 0
 	printf '%s\n' "link add strict-net up type dummy" "address add 192.0.2.3/32 dev strict-net" |
 		ip -batch -
 }

@@ -195,7 +195,7 @@ def _qemu(
     machine = build.kernel.flavour.machine
     processors, parameters = _processors(build.kernel, options)
     argv = _machine(build.kernel, processors)
-    parameters += [machine.parameters, "loglevel=5 printk.devkmsg=on"]
+    parameters += [machine.parameters, "loglevel=5 printk.devkmsg=on pty.legacy_count=0"]
     if options.iommu:
         argv += [*machine.iommu.split(), "-device", "edu", "-device", "edu"]
         argv += ["-object", "memory-backend-ram,id=bar,size=16M"]

@@ -82,8 +82,9 @@ def batches(selected: Sequence[Job]) -> list[list[Job]]:
     found: dict[object, list[Job]] = {}
     for job in sorted(selected, key=lambda job: job.turn or 0):
         options = job.options
-        # That option only decides what is built.
-        kind = str(vars(options) | {"smb_direct": None}) if options and job.turn else job
+        # That option only decides what is built. A script may have a slow run and a usual one.
+        ours = {"smb_direct": None, "slow": job.slow}
+        kind = str(vars(options) | ours) if options and job.turn else job
         found.setdefault(kind, []).append(job)
     return list(found.values())
 

@@ -38,10 +38,8 @@ MISBEHAVIOUR: dict[str, tuple[str, int | None]] = {
 
 
 def start(dma: str = "direct") -> None:
-    shell(
-        "[ -e /sys/class/net/strict-net ] || add_strict_net;"
-        f"modprobe rdma_strict devices=cxgb4:{dma}:strict-net; modprobe -a rdma_frwr rdma_frwr_peer"
-    )
+    shell(f"add_strict_net; modprobe rdma_strict devices=cxgb4:{dma}:strict-net")
+    shell("modprobe -a rdma_frwr rdma_frwr_peer")
 
 
 def stop() -> None:
