@@ -16,7 +16,7 @@ use super::{
     operations::Holder,
     queues::Pool,
     region::{Access, Region},
-    status::{Ending, PrivateData, Stage},
+    status::{Ending, Stage},
     submission::Submission,
 };
 use crate::{prelude::*, verbs::Direction};
@@ -51,7 +51,7 @@ impl Connecting {
     }
 
     /// Like [`Self::established`], with the private data of a rejection.
-    #[allow(clippy::result_large_err, reason = "a connection is larger still")]
+    #[allow(clippy::result_large_err, reason = "it holds the private data")]
     pub fn answer(self, timeout: Delta) -> Result<Connection, Ending> {
         let Endpoint {
             owner,
@@ -61,10 +61,15 @@ impl Connecting {
         } = self.endpoint;
         let link = &owner.link;
         link.reach(Stage::Established, Deadline::after(timeout))?;
+        let (peer, mut private_data) = (link.status.lock().peer, KVec::new());
+        if let Some(peer) = &peer {
+            private_data
+                .extend_from_slice(peer.private_data.bytes(), GFP_KERNEL)
+                .map_err(|_| Ending::new(ENOMEM))?;
+        }
         link.with_engine(|engine| link.establish(engine));
-        let peer = link.status.lock().peer;
         Ok(Connection {
-            private_data: peer.map_or(PrivateData::new(&[]), |peer| peer.private_data),
+            private_data,
             owner,
             limits,
             path,
@@ -81,7 +86,8 @@ pub struct Connection {
     owner: Owner,
     limits: Limits,
     path: Path,
-    private_data: PrivateData,
+    /// Not inline, since each move of a connection takes its size in stack.
+    private_data: KVec<u8>,
     max_transfer: usize,
 }
 
@@ -109,7 +115,7 @@ impl Connection {
 
     /// What the peer sent while connecting, perhaps padded with zeroes. Does not sleep.
     pub fn private_data(&self) -> &[u8] {
-        self.private_data.bytes()
+        &self.private_data
     }
 
     /// Posts a copy of `message`, behind the REG_MRs of any new registrations.

@@ -67,14 +67,14 @@ impl Drop for Owner {
     }
 }
 
-#[allow(clippy::large_enum_variant, reason = "an endpoint is short-lived")]
 enum Role {
     Active {
         source: Option<SocketAddr>,
         /// What is left of the time-out for finding the route, which all retries share.
         time_left: Delta,
     },
-    Passive(PeerTerms),
+    /// Boxed, since each move of an endpoint takes its size in stack.
+    Passive(KBox<PeerTerms>),
 }
 
 /// The three messages of the connection manager that carry private data.
@@ -132,6 +132,7 @@ impl Endpoint {
     /// For a link that came from a connection request.
     pub(super) fn passive(owner: Owner, namespace: &Namespace, context: Context) -> Result<Self> {
         let request = owner.link.status.lock().peer.ok_or(EINVAL)?;
+        let request = KBox::new(request, GFP_KERNEL)?;
         Self::new(owner, namespace, Role::Passive(request), context)
     }
 

@@ -80,7 +80,7 @@ struct RoundTrip {
 }
 
 impl Connect {
-    fn session(&self, groups: &[u32]) -> Result<Session> {
+    fn session(&self, groups: &[u32]) -> Result<KBox<Session>> {
         let handle = self.handle.get(..self.handle_len as usize).ok_or(EINVAL)?;
         if !(1..=MAX_REQUESTS).contains(&self.requests) || self.mr_depth.min(self.timeout_ms) == 0 {
             return Err(EINVAL);
@@ -93,12 +93,13 @@ impl Connect {
             timeout: Delta::from_millis(self.timeout_ms.into()),
             nonce: self.nonce,
         };
-        Session::connect(settings, nfs::Handle::new(handle)?)
+        let session = Session::connect(settings, nfs::Handle::new(handle)?);
+        KBox::init(session, GFP_KERNEL_ACCOUNT)
     }
 }
 
 impl ConnectWithGroups {
-    fn session(&self) -> Result<Session> {
+    fn session(&self) -> Result<KBox<Session>> {
         match self.groups.get(..self.group_count as usize) {
             Some(groups) if self.reserved == 0 => self.connect.session(groups),
             _ => Err(EINVAL),
@@ -148,13 +149,17 @@ fn restartable(error: Error) -> Error {
 
 #[pin_data]
 pub(crate) struct Control {
+    /// Boxed, since each move of a session takes its size in stack.
     #[pin]
-    session: Mutex<Option<Session>>,
+    session: Mutex<Option<KBox<Session>>>,
 }
 
 impl Control {
     /// Does not queue behind another thread, since that wait could not be interrupted.
-    fn with_slot<T>(&self, step: impl FnOnce(&mut Option<Session>) -> Result<T>) -> Result<T> {
+    fn with_slot<T>(
+        &self,
+        step: impl FnOnce(&mut Option<KBox<Session>>) -> Result<T>,
+    ) -> Result<T> {
         step(&mut *self.session.try_lock().ok_or(EALREADY)?).map_err(restartable)
     }
 
@@ -162,7 +167,7 @@ impl Control {
         self.with_slot(|slot| step(slot.as_mut().ok_or(ENOTCONN)?))
     }
 
-    fn connect(&self, start: impl FnOnce() -> Result<Session>) -> Result {
+    fn connect(&self, start: impl FnOnce() -> Result<KBox<Session>>) -> Result {
         self.with_slot(|slot| {
             if slot.is_some() {
                 return Err(EISCONN);

@@ -39,6 +39,8 @@ pub(crate) struct Report {
 }
 
 /// Fails with `EBADMSG` on a wrong byte, and with `EKEYEXPIRED` if a stale key works.
+// Inlined, this and `connect` would add their connections to the stack frames of their callers.
+#[inline(never)]
 pub(crate) fn run(address: SocketAddr) -> Result<Report> {
     let listener = Listener::bind(address)?;
     let mut report = Report::default();
@@ -51,6 +53,7 @@ pub(crate) fn run(address: SocketAddr) -> Result<Report> {
     Ok(report)
 }
 
+#[inline(never)]
 fn connect(listener: &Listener) -> Result<(Connection, Connection)> {
     let endpoint = Endpoint::resolve(listener.address(), TIMEOUT)?;
     let plan = Plan::new(endpoint.limits(), 1, MR_DEPTH)?;

@@ -33,14 +33,12 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) fn connect(settings: Settings, directory: Handle) -> Result<Self> {
-        let temporary = CString::try_from_fmt(fmt!(".frwr-{:016x}", settings.nonce))?;
-        let mut rpc = Transport::connect(settings)?;
-        Ok(Self {
-            sizes: Sizes::ask(&mut rpc, directory)?,
-            rpc,
+    pub(crate) fn connect(settings: Settings, directory: Handle) -> impl Init<Self, Error> {
+        try_init!(Self {
+            temporary: CString::try_from_fmt(fmt!(".frwr-{:016x}", settings.nonce))?,
+            rpc: Transport::connect(settings)?,
+            sizes: Sizes::ask(rpc, directory)?,
             directory,
-            temporary,
             stream: Stream::Closed(EBADF),
         })
     }
