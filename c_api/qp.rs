@@ -62,9 +62,10 @@ unsafe extern "C" fn rs_ib_create_qp_kernel(
 ) -> *mut ib_qp {
     // SAFETY: The consumer passes attributes that it leaves alone during the call.
     let attr = unsafe { &mut *attr };
-    // SAFETY: These are the consumer's arguments, with other sizes.
-    let create =
-        |attr: &mut _| from_err_ptr(unsafe { bindings::ib_create_qp_kernel(pd, attr, caller) });
+    let create = |attr: &mut _| {
+        // SAFETY: These are the consumer's arguments, with other sizes.
+        from_err_ptr(unsafe { bindings::ib_create_qp_kernel(pd, attr, caller) })
+    };
     let destroy = |qp| {
         // SAFETY: It is given the new QP, which nothing else knows.
         unsafe { bindings::ib_destroy_qp_user(qp, ptr::null_mut()) };
