@@ -4,7 +4,7 @@
 
 use crate::{bed::*, context::*, signature::Disk};
 use kernel::{prelude::*, sync::Arc};
-use rdma_fixture::{ensure, ensure_eq, piece, Memory, Options, Pair, Piece, Provider, QpCalls};
+use rdma_fixture::{ensure, ensure_eq, piece, Memory, Options, Pair, Piece, QpCalls};
 use rdma_strict::{Device, Dma, Fault, Profile};
 
 pub(crate) const RESERVE: u64 = 8;
