@@ -257,7 +257,7 @@ def _debug() -> Kernel:
     ignored = re.findall(r"(?m)^\w.*", _IGNORELIST.read_text())
     wanted = [line for line in lines if line.startswith(("CONFIG_", "# CONFIG_"))]
     inputs = f"{wanted} {ignored} {source.with_name('source.done').read_text()}"
-    title = "Building the debug kernel (30 to 45 minutes on 2 cores)"
+    title = "Building the debug kernel (about 30 minutes on 2 cores)"
     step(kernel.build, inputs, title, lambda: _build_debug(kernel, wanted))
     return kernel
 
