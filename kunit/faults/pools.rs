@@ -12,15 +12,8 @@ use kernel::{
     sync::Arc,
     time::{delay::fsleep, Delta},
 };
-use rdma_fixture::{ensure, ensure_eq, Injection, Memory, Options, Pair, Provider};
+use rdma_fixture::{ensure, ensure_eq, Injection, Memory, Pair, Provider};
 use rdma_strict::{Device, Dma, Fault, Profile};
-
-fn with_integrity(contexts: u32) -> Options {
-    Options {
-        integrity: true,
-        ..growing(contexts)
-    }
-}
 
 fn await_mrs(bed: &Bed, count: u64) -> Result {
     let (pause, patience) = (Delta::from_millis(1), Delta::from_secs(120));

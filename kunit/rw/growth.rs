@@ -23,6 +23,13 @@ pub(crate) fn growing(contexts: u32) -> Options {
     }
 }
 
+pub(crate) fn with_integrity(contexts: u32) -> Options {
+    Options {
+        integrity: true,
+        ..growing(contexts)
+    }
+}
+
 /// The first `N` take `N` MRs, as there is a gap after each.
 pub(crate) fn gapped<const N: usize>() -> [Piece; N] {
     core::array::from_fn(|index| piece(0, index * 64, 32))
@@ -166,10 +173,7 @@ mod tests {
 
     #[test]
     fn an_integrity_pool_grows_to_one_mr_for_each_context() -> Result {
-        let options = Options {
-            integrity: true,
-            ..growing(3)
-        };
+        let options = with_integrity(3);
         on_strict(Profile::MLX5, Dma::Direct, options, |bed| {
             let (before, mut disks) = (mrs(bed)?, KVec::new());
             for _ in 0..3 {
