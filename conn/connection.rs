@@ -65,7 +65,7 @@ impl Connecting {
         if let Some(peer) = &peer {
             private_data
                 .extend_from_slice(peer.private_data.bytes(), GFP_KERNEL)
-                .map_err(|_| Ending::new(ENOMEM))?;
+                .map_err(|_| link.status.lock().ending(ENOMEM))?;
         }
         link.with_engine(|engine| link.establish(engine));
         Ok(Connection {

@@ -83,13 +83,6 @@ pub struct Ending {
 }
 
 impl Ending {
-    pub(super) fn new(error: Error) -> Self {
-        Self {
-            error,
-            rejection: PrivateData::new(&[]),
-        }
-    }
-
     /// What the peer sent with its rejection, perhaps padded with zeroes.
     pub fn private_data(&self) -> &[u8] {
         self.rejection.bytes()

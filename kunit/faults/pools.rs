@@ -73,8 +73,8 @@ mod tests {
         on_strict(Profile::CXGB4, Dma::Direct, growing(2), |bed| {
             let transfer = bed.prepare(&memory, &pieces, (Form::Sg, READ), (0, None))?;
             let faults = Injection::Device(bed.device()?, Fault::Allocation);
-            let mut short_of_mrs = 0;
             for injection in [faults, Injection::Allocation] {
+                let mut short_of_mrs = 0;
                 Injection::sweep(|passes| {
                     await_mrs(bed, 2)?;
                     let (result, struck) = injection.during(passes, || transfer.init());
@@ -97,8 +97,8 @@ mod tests {
             let mut first = Disk::new(bed, true, READ)?;
             first.init(READ)?;
             let faults = Injection::Device(bed.device()?, Fault::Allocation);
-            let mut short_of_mrs = 0;
             for injection in [faults, Injection::Allocation] {
+                let mut short_of_mrs = 0;
                 Injection::sweep(|passes| {
                     await_mrs(bed, 1)?;
                     let mut disk = Disk::new(bed, true, READ)?;
