@@ -82,6 +82,17 @@ mod tests {
     }
 
     #[test]
+    fn each_direct_mapping_of_init() -> Result {
+        on_strict(Profile::QEDR_ROCE, Dma::Direct, Options::default(), |bed| {
+            let device = bed.device()?;
+            // Each of the 6 or 3 SGEs fails in turn, and the list is then mapped as a whole.
+            let failures = sweep_init(bed, Injection::Device(device, Fault::DmaMapping))?;
+            ensure_eq!((failures, device.counts().faults), (0, 4 * (6 + 3)));
+            Ok(())
+        })
+    }
+
+    #[test]
     fn each_mr_mapping_of_init() -> Result {
         let providers = DMAS.map(|dma| Provider::Strict(SHALLOW, dma));
         on_each(providers, Options::default(), |bed| {
@@ -105,11 +116,11 @@ mod tests {
                     let mut disk = Disk::new(bed, true, READ)?;
                     let idle = bed.mappings();
                     let (result, struck) = injection.during(passes, || disk.init(READ));
-                    if result.is_err() {
-                        ensure_eq!(
-                            (result, bed.mrs_used(), bed.mappings()),
-                            (Err(ENOMEM), 0, idle)
-                        );
+                    if let Err(error) = result {
+                        // dma-direct has its own error for a list that it cannot map.
+                        let mapping = matches!(injection, Injection::Device(_, Fault::DmaMapping));
+                        ensure!(error == ENOMEM || (mapping && error == EIO));
+                        ensure_eq!((bed.mrs_used(), bed.mappings()), (0, idle));
                         failures += 1;
                         disk.init(READ)?;
                     }

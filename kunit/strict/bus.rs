@@ -83,7 +83,10 @@ impl Bus {
     }
 
     pub(crate) fn fail_mapping(&self, countdown: Countdown) {
-        self.ledger.lock().countdown = countdown;
+        match &self.attachment {
+            Attachment::Direct(watch) => watch.fail_mapping(countdown),
+            _ => self.ledger.lock().countdown = countdown,
+        }
     }
 
     pub(crate) fn count(&self, counts: &mut Counts) {

@@ -7,7 +7,8 @@
 pub enum Fault {
     /// Creating a PD, CQ, QP or MR gives `ENOMEM`. A PD is two allocations, with its own MR.
     Allocation,
-    /// Entering a physically contiguous range into the IOMMU gives `ENOMEM`.
+    /// Entering a physically contiguous range into the IOMMU gives `ENOMEM`. With direct DMA, a
+    /// call that maps a range or a list finds no bounce buffer.
     DmaMapping,
     /// `ib_map_mr_sg` or `ib_map_mr_sg_pi` gives `ENOMEM`.
     MrMapping,

@@ -4,6 +4,7 @@
 #include <linux/iommu-dma.h>
 #include <linux/moduleparam.h>
 #include <linux/pci-p2pdma.h>
+#include <linux/swiotlb.h>
 
 #include "shims.h"
 
@@ -61,6 +62,15 @@ struct platform_device *strict_platform_device_register(void)
 	if (!IS_ERR(pdev))
 		dev_set_dma_coherent(&pdev->dev);
 	return pdev;
+}
+
+/* dma-direct fails without a warning only for want of a bounce buffer, so offer it none. */
+void strict_refuse_dma(struct device *dev, bool refuse)
+{
+	static struct io_tlb_mem no_slots = { .force_bounce = true };
+
+	/* A platform device starts with its bus's, which is the default. */
+	dev->dma_io_tlb_mem = refuse ? &no_slots : platform_bus.dma_io_tlb_mem;
 }
 
 struct lookup {

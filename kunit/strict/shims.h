@@ -22,6 +22,7 @@ bool strict_virt_addr_valid(u64 address);
 u64 strict_phys_to_virt(u64 address);
 
 struct platform_device *strict_platform_device_register(void);
+void strict_refuse_dma(struct device *dev, bool refuse);
 struct tracepoint *strict_tracepoint(const char *name);
 void strict_tracepoint_synchronize(void);
 

@@ -9,9 +9,10 @@ use kernel::{
 };
 use rdma_rw_rs::prelude::*;
 
-use super::ledger::{Ledger, Mapping};
+use super::ledger::{Entries, Ledger, Mapping};
 use crate::{
     bindings::{self, device, dma_data_direction as Direction, scatterlist},
+    faults::Countdown,
     verbs::mapped_entries,
 };
 
@@ -42,6 +43,7 @@ fn probes() -> impl Iterator<Item = (*mut bindings::tracepoint, *mut c_void)> {
         (c"dma_map_phys", map_phys as *mut c_void),
         (c"dma_unmap_phys", unmap_phys as *mut c_void),
         (c"dma_map_sg", map_sg as *mut c_void),
+        (c"dma_map_sg_err", map_sg_err as *mut c_void),
         (c"dma_unmap_sg", unmap_sg as *mut c_void),
     ];
     probes.into_iter().map(|(name, probe)| {
@@ -86,6 +88,11 @@ impl Watch {
     pub(super) fn device(&self) -> *mut device {
         self.target.device
     }
+
+    pub(super) fn fail_mapping(&self, countdown: Countdown) {
+        self.target
+            .update_countdown(|entries| entries.countdown = countdown);
+    }
 }
 
 impl Drop for Watch {
@@ -108,6 +115,18 @@ enum Event {
 }
 
 impl Target {
+    /// A probe runs too late to fail a mapping, so the device is made to refuse the one that is due.
+    fn update_countdown(&self, update: impl FnOnce(&mut Entries)) {
+        let mut entries = self.ledger.lock();
+        update(&mut entries);
+        // SAFETY: The device is registered while the watch lives and its probes run.
+        unsafe { bindings::strict_refuse_dma(self.device, entries.countdown.0 == Some(0)) };
+    }
+
+    fn note_attempt(&self) {
+        self.update_countdown(|entries| _ = entries.fault_strikes());
+    }
+
     fn note(&self, event: Event, address: u64, length: u64) {
         // SAFETY: The device is registered while its probes run.
         if !unsafe { bindings::dma_need_unmap(self.device) } {
@@ -152,8 +171,11 @@ extern "C" fn map_phys(
     _attributes: c_ulong,
 ) {
     const DMA_MAPPING_ERROR: u64 = u64::MAX;
-    if device == target.device && address != DMA_MAPPING_ERROR {
-        target.note(Event::Map(direction), address, length as u64);
+    if device == target.device {
+        target.note_attempt();
+        if address != DMA_MAPPING_ERROR {
+            target.note(Event::Map(direction), address, length as u64);
+        }
     }
 }
 
@@ -183,8 +205,23 @@ unsafe extern "C" fn map_sg(
     _attributes: c_ulong,
 ) {
     if device == target.device {
+        target.note_attempt();
         // SAFETY: The DMA API has just mapped that many.
         unsafe { target.note_list(Event::Map(direction), list, mapped) };
+    }
+}
+
+extern "C" fn map_sg_err(
+    target: &Target,
+    device: *mut device,
+    _list: *mut scatterlist,
+    _count: c_int,
+    _error: c_int,
+    _direction: Direction,
+    _attributes: c_ulong,
+) {
+    if device == target.device {
+        target.note_attempt();
     }
 }
 
