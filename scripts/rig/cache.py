@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from .progress import say
 CHECKOUT = Path(__file__).resolve().parents[2]
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 CACHE = Path(os.environ.get("RDMA_RW_RS_CACHE") or _USER_CACHE / "rdma_rw_rs").resolve()
+
+_thread_locks: dict[Path, threading.Lock] = {}
 
 
 def digest(*parts: str) -> str:
@@ -29,9 +32,11 @@ def fresh_directory(path: Path) -> Path:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keeps other runs of the rig away from `path`."""
+    """Keeps other threads, and other runs of the rig, away from `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(f"{path.name}.lock").open("w") as lock:
+    # flock() alone would take a thread of this run for another run.
+    thread_lock = _thread_locks.setdefault(path, threading.Lock())
+    with thread_lock, path.with_name(f"{path.name}.lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
