@@ -106,20 +106,23 @@ mod tests {
     fn each_step_of_signature_init() -> Result {
         on_integrity_qps(1, |bed| {
             let device = bed.device()?;
+            // dma-direct has its own error for a list that it cannot map.
+            let unmappable = match bed.provider {
+                Provider::Strict(_, Dma::Direct) => EIO,
+                _ => ENOMEM,
+            };
             let mut failures = 0;
-            for injection in [
-                Injection::Allocation,
-                Injection::Device(device, Fault::DmaMapping),
-                Injection::Device(device, Fault::MrMapping),
+            for (injection, expected) in [
+                (Injection::Allocation, ENOMEM),
+                (Injection::Device(device, Fault::DmaMapping), unmappable),
+                (Injection::Device(device, Fault::MrMapping), ENOMEM),
             ] {
                 Injection::sweep(|passes| {
                     let mut disk = Disk::new(bed, true, READ)?;
                     let idle = bed.mappings();
                     let (result, struck) = injection.during(passes, || disk.init(READ));
                     if let Err(error) = result {
-                        // dma-direct has its own error for a list that it cannot map.
-                        let mapping = matches!(injection, Injection::Device(_, Fault::DmaMapping));
-                        ensure!(error == ENOMEM || (mapping && error == EIO));
+                        ensure_eq!(error, expected);
                         ensure_eq!((bed.mrs_used(), bed.mappings()), (0, idle));
                         failures += 1;
                         disk.init(READ)?;
