@@ -5,13 +5,14 @@ import time
 from pathlib import Path
 
 from . import shell
-from .sites import EXPORT, ON_THE_WIRE, WIRE, Initiators, remove_leftovers, start_nfsd
+from .sites import EXPORT, ON_THE_WIRE, WIRE, Initiators, remove_leftovers
 
 
 def main() -> None:
     (WIRE / "running").write_text("none")
-    start_nfsd()
-    shell(f"nfsd_export {EXPORT}; modprobe nvme-rdma")
+    # ib_core's pool is fixed, so only nfsd's default number of requests leaves it enough MRs for
+    # the client's calls. With fewer it hangs up amid READs, which siw never completes.
+    shell(f"nfsd_start; nfsd_export {EXPORT}; modprobe nvme-rdma")
     assert not Path("/sys/module/rdma_rw_rs").exists()
     wanted = WIRE / "wanted"
     while not wanted.exists():
