@@ -2,11 +2,12 @@
 """The paths that a load can take, and the initiators' side of each."""
 
 import contextlib
+import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import nvme, shell
+from . import nvme, shell, wait_until
 from .ledger import Ledger
 from .loads import Blocks
 
@@ -48,6 +49,20 @@ def remove_leftovers() -> None:
         temporary.unlink(missing_ok=True)
 
 
+def _redirect(dstaddr: Path, address: str) -> bool:
+    """Gives up if sunrpc leaves the writer asleep.
+
+    The write waits for the transport's lock. The end of a connection, or of an attempt at one,
+    wakes it, but an RPC that releases the lock does not.
+    """
+    try:
+        command = ["dd", f"of={dstaddr}", "status=none"]
+        subprocess.run(command, input=address, text=True, check=True, timeout=5)
+    except subprocess.TimeoutExpired:
+        return False
+    return True
+
+
 class Initiators:
     """The kernel's NVMe host and NFS client on a site, each with a load."""
 
@@ -77,7 +92,7 @@ class Initiators:
         """Breaks the NFS client's connection, and has it call where nothing is meanwhile."""
         paths = Path("/sys/kernel/sunrpc/xprt-switches").glob("*/xprt-*-rdma/dstaddr")
         (server,) = (path for path in paths if path.read_text().strip() == self.site.address)
-        server.write_text("192.0.2.99")
+        wait_until(lambda: _redirect(server, "192.0.2.99"), "the NFS client is cut off")
         try:
             yield
         finally:
