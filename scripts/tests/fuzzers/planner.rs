@@ -260,7 +260,10 @@ fn bvecs(entries: &[Entry], input: &mut Input<'_>) -> Outcome {
     // SAFETY: The array has these entries, and outlives its use.
     let found = unsafe { Bvecs::from_raw(array.as_ptr(), array.len() as u32, iter) }
         .and_then(|bvecs| build(bvecs.split_first(), plan::MAX_BYTES, input));
-    let starts_inside = rest.first().is_some_and(|first| offset <= first.len);
+    // The iterator's place must fit a `bv_offset`, even at the end of an entry.
+    let starts_inside = rest
+        .first()
+        .is_some_and(|first| offset <= first.len && first.offset.checked_add(offset).is_some());
     let model = expected(rest, offset.into(), Some(iter.bi_size.into()));
     (found, model.filter(|_| starts_inside))
 }
