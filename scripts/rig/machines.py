@@ -29,8 +29,8 @@ X86 = Machine(
     # The clocksource watchdog spins until the other CPU answers, which one in stop_machine() does
     # not. Early in a boot its time-out counts jiffies, and those then stand still.
     "console=ttyS0 no_timer_check tsc=nowatchdog "
-    # While one CPU sizes PCI BARs, QEMU 10.0 can send another's write to its APIC to the wrong
-    # device, and then aborts or hangs. So scripts/guest/init starts the other CPUs.
+    # QEMU 10.0 can abort or hang if one CPU sizes PCI BARs while another takes interrupts. So
+    # scripts/guest/init starts the other CPUs.
     "maxcpus=1",
     "-device intel-iommu",
     "intel_iommu=on",
