@@ -10,8 +10,8 @@ from .sites import EXPORT, ON_THE_WIRE, WIRE, Initiators, remove_leftovers
 
 def main() -> None:
     (WIRE / "running").write_text("none")
-    # ib_core's pool is fixed, so only nfsd's default number of requests leaves it enough MRs for
-    # the client's calls. With fewer it hangs up amid READs, which siw never completes.
+    # nfsd keeps its default max_requests here. With the first guest's 8, ib_core's fixed pool is
+    # too small for the client's calls, and nfsd hangs up amid READs that siw never completes.
     shell(f"nfsd_start; nfsd_export {EXPORT}; modprobe nvme-rdma")
     assert not Path("/sys/module/rdma_rw_rs").exists()
     wanted = WIRE / "wanted"

@@ -38,11 +38,6 @@ ON_THE_WIRE = [
 ]
 
 
-def start_nfsd() -> None:
-    # With fewer requests a connection allocates less, and so comes back sooner.
-    shell("modprobe rpcrdma; echo 8 >/proc/sys/sunrpc/svc_rdma/max_requests; nfsd_start")
-
-
 def remove_leftovers() -> None:
     """A client that was killed cannot remove its temporary file."""
     for temporary in EXPORT.glob(".frwr-*"):

@@ -9,7 +9,7 @@ from pathlib import Path
 from . import DEBUG, counters, nvme, shell, succeeds, wait_until
 from .ledger import Ledger
 from .loads import STORAGE_BYTES, Copies, Load, await_checks
-from .sites import EXPORT, WIRE, Initiators, Site, remove_leftovers, start_nfsd
+from .sites import EXPORT, WIRE, Initiators, Site, remove_leftovers
 
 WITH_LIBRARY = os.environ.get("GUEST_CONSUMERS") == "rust"
 """Under `scripts/vm --c` nothing uses it, which shows whose fault a failure is."""
@@ -78,7 +78,7 @@ class Stage:
         # Pools then shrink all the time, in the midst of every trouble.
         shell("reload_library mr_idle_ms=20")
         shell(f"modprobe brd rd_nr={len(sites)} rd_size={STORAGE_BYTES >> 10}; modprobe nvmet")
-        start_nfsd()
+        _start_nfsd()
         shell(f"nfsd_export {EXPORT}")
         if any(site.peer for site in sites):
             (WIRE / "gentle").write_text(str(int(DEBUG)))
@@ -118,8 +118,13 @@ class Stage:
 
     def reload(self) -> None:
         shell("modprobe rdma_rw_rs")
-        start_nfsd()
+        _start_nfsd()
         self._open_ports()
+
+
+def _start_nfsd() -> None:
+    # With fewer requests a connection allocates less, and so comes back sooner.
+    shell("modprobe rpcrdma; echo 8 >/proc/sys/sunrpc/svc_rdma/max_requests; nfsd_start")
 
 
 def _remove(module: str) -> None:
