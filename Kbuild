@@ -5,11 +5,11 @@ export RDMA_RW_RS_OBJ := $(abspath $(obj))
 
 ccflags-y := -I$(src) -I$(src)/include -I$(obj)
 
-include $(src)/verbs/compat/Kbuild.inc
+include $(src)/sys/compat/Kbuild.inc
 
 obj-m += rdma_rw_rs.o
 rdma_rw_rs-y := lib.o verbs/shims.o observe/counters.o c_api/exports.o c_api/rust_exports.o
-rdma_rw_rs-y += verbs/connection_shims.o observe/events.o
+rdma_rw_rs-y += sys/shims.o observe/events.o
 
 RUSTFLAGS_lib.o := --crate-name rdma_rw_rs --emit=metadata=$(obj)/librdma_rw_rs.rmeta
 $(obj)/lib.o: $(obj)/bindings_generated.rs
@@ -24,7 +24,7 @@ $(obj)/frwr.o: $(obj)/lib.o
 
 include $(src)/scripts/Kbuild.rust
 
-$(eval $(call export_rust,c_api/rust_exports,lib.o verbs/shims.o verbs/connection_shims.o observe/counters.o observe/events.o))
+$(eval $(call export_rust,c_api/rust_exports,lib.o verbs/shims.o sys/shims.o observe/counters.o observe/events.o))
 
 # What the kernel crate does not bind: the RDMA headers, and the types that they embed.
 # bindgen gets the layout of ib_user_mad_reg_req wrong, and nothing here uses it.

@@ -7,7 +7,7 @@
 #include <rdma/rdma_cm.h>
 #include <rdma/rw.h>
 
-#include "verbs/connection_shims.h"
 #include "observe/counters.h"
 #include "observe/hooks.h"
+#include "sys/shims.h"
 #include "verbs/shims.h"

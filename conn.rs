@@ -86,7 +86,10 @@ mod waiters;
 mod work;
 mod worker;
 
-pub use crate::verbs::{driver::Transport, net::Namespace, Direction};
+pub use crate::{
+    sys::net::Namespace,
+    verbs::{driver::Transport, Direction},
+};
 pub use batch::Batch;
 pub use buffer::Buffer;
 pub use config::Config;

@@ -4,6 +4,7 @@
 //!
 //! Each layer uses only those above it in this list:
 //!
+//! - [`sys`]: what the kernel crate does not yet provide, such as the DMA API.
 //! - [`verbs`]: thin wrappers of ib_core's objects.
 //! - `observe`: counters and tracepoints.
 //! - [`mr_pool`]: a QP's pool of MRs, leases on them, growth, and the loader.
@@ -14,20 +15,22 @@
 //! To write a protocol, start at [`conn`].
 
 mod c_api;
-pub mod capability;
 pub mod conn;
 pub mod mr_pool;
 mod observe;
 pub mod rw;
+pub mod sys;
 pub mod verbs;
 
-#[doc(inline)]
-pub use verbs::bindings;
+/// Capability checks, which the kernel crate does not offer to safe code.
+pub mod capability {
+    pub use crate::sys::capability::Capability;
+}
 
 use kernel::debugfs;
 use observe::stats;
 use prelude::*;
-use verbs::compat;
+use sys::{bindings, compat};
 
 /// The kernel's prelude, with the library's error codes even where the kernel crate lacks them.
 pub mod prelude {
@@ -60,7 +63,7 @@ struct Library {
     _pools: mr_pool::registry::Owner,
     _relays: rw::Relays,
     _client: verbs::Client,
-    _blocks: verbs::BlockCache,
+    _blocks: sys::BlockCache,
 }
 
 impl kernel::Module for Library {
@@ -69,7 +72,7 @@ impl kernel::Module for Library {
         let mr_idle_ms = compat::parameter(module_parameters::mr_idle_ms.value());
         // SAFETY: The module is loading.
         unsafe {
-            verbs::page::calibrate();
+            sys::page::calibrate();
             rw::learn_force_mr()?;
             rw::set_upfront_pools(upfront_pools != 0);
         }
@@ -85,7 +88,7 @@ impl kernel::Module for Library {
             // SAFETY: The module is loading, and keeps the result until it unloads.
             _client: unsafe { verbs::Client::register()? },
             // SAFETY: The module drops this last, when it unloads or fails to load.
-            _blocks: unsafe { verbs::BlockCache::new() },
+            _blocks: unsafe { sys::BlockCache::new() },
         })
     }
 }

@@ -44,7 +44,8 @@ use crate::{
     bindings::{self, ib_mr, list_head},
     observe::stats,
     prelude::*,
-    verbs::{list, Mr, MrShape, Qp},
+    sys::list,
+    verbs::{Mr, MrShape, Qp},
 };
 use chain::{link, Chain, LINK};
 use core::{mem::ManuallyDrop, ops::Deref, ptr::NonNull};

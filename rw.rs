@@ -19,9 +19,9 @@
 //!
 //! ```
 //! use rdma_rw_rs::{
-//!     bindings::ib_cqe,
 //!     prelude::*,
 //!     rw::{RawCtx, Request, SgList},
+//!     sys::bindings::ib_cqe,
 //!     verbs::Qp,
 //! };
 //!

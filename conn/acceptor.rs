@@ -12,10 +12,8 @@ use super::{
 use crate::{
     compat::{new_spinlock_irq, SpinLockIrq},
     prelude::*,
-    verbs::{
-        cm::{CmEvent, CmHandler, CmId, Context, NewId, Terms},
-        net::Namespace,
-    },
+    sys::net::Namespace,
+    verbs::cm::{CmEvent, CmHandler, CmId, Context, NewId, Terms},
 };
 use core::{
     mem,

@@ -2,7 +2,7 @@
 
 //! Memory for bulk data.
 
-use crate::{bindings, prelude::*, verbs::alloc::Table};
+use crate::{bindings, prelude::*, sys::alloc::Table};
 use core::{mem, ops::Range, ptr::NonNull};
 use kernel::{alloc::Flags, page::PAGE_SIZE, sync::Arc};
 

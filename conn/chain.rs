@@ -6,7 +6,8 @@ use super::{limits::MAX_SGES, queues::Queues, tag::Tag, transfer::Transfer};
 use crate::{
     bindings::{self, ib_cqe, ib_rdma_wr, ib_reg_wr, ib_send_wr, ib_sge, ib_wr_opcode},
     prelude::*,
-    verbs::{alloc::Table, Mr},
+    sys::alloc::Table,
+    verbs::Mr,
 };
 use core::{mem, ptr};
 

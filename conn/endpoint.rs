@@ -11,11 +11,10 @@ use super::{
 };
 use crate::{
     prelude::*,
+    sys::{module::ModulePin, net::Namespace},
     verbs::{
         cm::{CmId, Context, Terms},
         driver::{Driver, Transport},
-        module::ModulePin,
-        net::Namespace,
     },
 };
 use core::net::SocketAddr;

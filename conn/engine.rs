@@ -20,8 +20,8 @@ use super::{
 };
 use crate::{
     prelude::*,
+    sys::alloc::Table,
     verbs::{
-        alloc::Table,
         cm::CmId,
         cq::{Completion, CqHandler},
     },

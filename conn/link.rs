@@ -21,12 +21,10 @@ use super::{
 use crate::{
     compat::{new_spinlock_irq, SpinLockIrq},
     prelude::*,
+    sys::{alloc::Table, net::Namespace, sleeper},
     verbs::{
-        alloc::Table,
         cm::{CmEvent, CmHandler, CmId, Context, NewId, Terms},
         cq::{Completion, CqHandler, FLUSHED},
-        net::Namespace,
-        sleeper,
     },
 };
 use kernel::{

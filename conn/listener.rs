@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     prelude::*,
-    verbs::{module::ModulePin, net::Namespace},
+    sys::{module::ModulePin, net::Namespace},
 };
 use core::net::SocketAddr;
 use kernel::{sync::Arc, time::Delta};

@@ -6,7 +6,8 @@ use crate::{
     bindings::{self, scatterlist},
     mr_pool::MappedList,
     prelude::*,
-    verbs::{alloc::Table, sg, Device, Direction},
+    sys::{alloc::Table, sg},
+    verbs::{Device, Direction},
 };
 use kernel::error::to_result;
 

@@ -10,7 +10,8 @@ use super::{
 use crate::{
     bindings::ib_sge,
     prelude::*,
-    verbs::{alloc::NoIo, cq::Arrival, Direction},
+    sys::alloc::NoIo,
+    verbs::{cq::Arrival, Direction},
 };
 use core::{mem, ops::Deref};
 use kernel::{page::PAGE_SIZE, sync::Arc};

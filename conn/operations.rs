@@ -7,7 +7,8 @@
 use super::{buffer::Buffer, queues::Queues, work::Work};
 use crate::{
     prelude::*,
-    verbs::{alloc::Table, cq::FLUSHED, sleeper::Sleeper},
+    sys::{alloc::Table, sleeper::Sleeper},
+    verbs::cq::FLUSHED,
 };
 use core::mem;
 

@@ -22,7 +22,8 @@ use crate::{
     bindings::{self, ib_wr_opcode},
     prelude::*,
     rw::WRS_PER_MR,
-    verbs::{alloc::NoIo, Direction},
+    sys::alloc::NoIo,
+    verbs::Direction,
 };
 
 impl Engine {

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     prelude::*,
-    verbs::alloc::{NoIo, Table},
+    sys::alloc::{NoIo, Table},
 };
 use core::mem;
 use kernel::{

@@ -8,11 +8,7 @@ use super::{
     queues::Queues,
     tag::Tag,
 };
-use crate::{
-    bindings,
-    prelude::*,
-    verbs::{alloc::Table, cq::Arrival},
-};
+use crate::{bindings, prelude::*, sys::alloc::Table, verbs::cq::Arrival};
 use core::mem;
 use kernel::error::to_result;
 

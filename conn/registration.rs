@@ -13,7 +13,7 @@ use crate::{
     mr_pool::{MappedList, MrLease, MrPool},
     observe::trace::{self, Invalidation},
     prelude::*,
-    verbs::alloc::Table,
+    sys::alloc::Table,
 };
 
 struct Key {

@@ -6,7 +6,7 @@
 //! run. Nor would that exit, since safe code can forget a server. So the library watches modules
 //! being unloaded, and stops what is left of theirs.
 
-use crate::{prelude::*, verbs::alloc::Table};
+use crate::{prelude::*, sys::alloc::Table};
 use core::ops::Range;
 use kernel::sync::{new_condvar, new_mutex, Arc, ArcBorrow, CondVar, Mutex, MutexGuard};
 

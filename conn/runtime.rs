@@ -5,7 +5,7 @@
 use super::registry::Registry;
 use crate::{
     prelude::*,
-    verbs::{module::UnloadWatch, workqueue::Workqueue},
+    sys::{module::UnloadWatch, workqueue::Workqueue},
 };
 use kernel::{
     sync::atomic::{Atomic, Relaxed},

@@ -11,7 +11,7 @@ use super::{
     registry::Group,
     runtime,
 };
-use crate::{prelude::*, verbs::net::Namespace};
+use crate::{prelude::*, sys::net::Namespace};
 use core::{marker::PhantomData, net::SocketAddr, ops::Deref};
 use kernel::sync::Arc;
 

@@ -5,8 +5,8 @@
 use super::limits::Limits;
 use crate::{
     prelude::*,
+    sys::alloc::Table,
     verbs::{
-        alloc::Table,
         cm::Terms,
         driver::{Driver, Transport},
     },

@@ -7,7 +7,8 @@ use crate::{
     bindings::{self, bio_vec, ib_cqe, ib_send_wr},
     prelude::*,
     rw::{Bvecs, Posting, RawCtx, Request},
-    verbs::{alloc::Table, Device, Direction},
+    sys::alloc::Table,
+    verbs::{Device, Direction},
 };
 use kernel::page::PAGE_SIZE;
 

@@ -11,10 +11,7 @@ use super::{
     submission::Submission,
     transfer::Transfer,
 };
-use crate::{
-    prelude::*,
-    verbs::{alloc::Table, Direction},
-};
+use crate::{prelude::*, sys::alloc::Table, verbs::Direction};
 use kernel::sync::Arc;
 
 /// Dropping it sleeps.

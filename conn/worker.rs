@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     prelude::*,
-    verbs::{alloc::NoIo, module::ModulePin},
+    sys::{alloc::NoIo, module::ModulePin},
 };
 use core::mem;
 use kernel::{sync::Arc, workqueue::WorkItem};

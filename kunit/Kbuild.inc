@@ -44,7 +44,7 @@ $(eval $(call support_module,fixture,strict))
 ifeq ($(CONFIG_KUNIT),y)
 $(eval $(call rust_module,rw_tests,kunit/rw/lib,strict fixture))
 $(eval $(call rust_module,conn_tests,kunit/conn/lib,strict fixture))
-$(eval $(call rust_module,strict_tests,kunit/strict_tests/lib,strict fixture))
+$(eval $(call rust_module,strict_tests,kunit/strict/tests/lib,strict fixture))
 endif
 
 # These run only on a kernel without KUnit and its checks, but are linted with the others.

@@ -13,7 +13,7 @@
     unsafe_op_in_unsafe_fn
 )]
 
-pub(crate) use rdma_rw_rs::bindings::*;
+pub(crate) use rdma_rw_rs::sys::bindings::*;
 #[cfg(linux_7_2)]
 pub(crate) type rcu_gp_seq = rcu_gp_oldstate;
 

@@ -11,7 +11,8 @@ use super::{chain::Chain, MrPool, NewMrs};
 use crate::{
     observe::pools::{self, Change},
     prelude::*,
-    verbs::{alloc::NoIo, MrShape, Qp, WeakQp},
+    sys::alloc::NoIo,
+    verbs::{MrShape, Qp, WeakQp},
 };
 use core::mem;
 use kernel::sync::{new_mutex, Mutex};

@@ -6,10 +6,8 @@ use super::keys;
 use crate::{
     bindings::scatterlist,
     prelude::*,
-    verbs::{
-        sg::{self, Entries},
-        Mr,
-    },
+    sys::sg::{self, Entries},
+    verbs::Mr,
 };
 use core::ptr::NonNull;
 use kernel::page::PAGE_SIZE;

@@ -11,7 +11,8 @@ use super::{
 use crate::{
     bindings, compat,
     prelude::*,
-    verbs::{alloc::NoIo, AtLoad, CqShare, Device, Qp, WeakQp},
+    sys::{alloc::NoIo, AtLoad},
+    verbs::{CqShare, Device, Qp, WeakQp},
 };
 use core::{iter, ops::RangeInclusive, ptr};
 use kernel::{

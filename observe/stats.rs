@@ -2,7 +2,7 @@
 
 //! Per-CPU counters, shown in `/sys/kernel/debug/rdma_rw_rs/stats`.
 
-use crate::{bindings, prelude::*, verbs::BlockCache};
+use crate::{bindings, prelude::*, sys::BlockCache};
 use kernel::{
     debugfs, fmt,
     sync::atomic::{Atomic, Relaxed},

@@ -6,7 +6,8 @@ use super::request::{Checked, Request};
 use crate::{
     bindings::{ib_rdma_wr, ib_send_wr, ib_sge},
     prelude::*,
-    verbs::{Block, Direction},
+    sys::Block,
+    verbs::Direction,
 };
 use core::{mem::offset_of, ptr};
 

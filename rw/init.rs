@@ -21,7 +21,8 @@ use crate::{
         trace,
     },
     prelude::*,
-    verbs::{page::AddressSpace, sg, Block, Client},
+    sys::{page::AddressSpace, sg, Block},
+    verbs::Client,
 };
 use core::{ptr, slice};
 
@@ -370,7 +371,7 @@ impl<'a> Init<'a> {
             ) = (holds, kind, nr_ops);
         }
         if needs_sync {
-            sg::rarely();
+            crate::sys::cold();
             if request.syncs_at_completion && request.is_read() {
                 // SAFETY: The context is a live READ on this QP, new and ours.
                 unsafe { (*self.state).add_sink(qp)? };

@@ -15,11 +15,12 @@ use crate::{
     bindings::scatterlist,
     mr_pool::MappedList,
     prelude::*,
-    verbs::{
+    sys::{
         dma::{DmaDevice, Unmap},
         page::{self, AddressSpace},
-        sg, Block, Device, Direction,
+        sg, Block,
     },
+    verbs::{Device, Direction},
 };
 use core::{
     mem::{ManuallyDrop, MaybeUninit},

@@ -16,11 +16,12 @@ use super::{merge, source::Segment};
 use crate::{
     bindings::{ib_sge, scatterlist},
     prelude::*,
-    verbs::{
+    sys::{
+        dma::iova::Iova,
         dma::{DmaDevice, Duty, Route, SyncFor, Unmap},
-        iova::Iova,
-        sg, Block, Direction,
+        Block,
     },
+    verbs::Direction,
 };
 use core::{
     mem::offset_of,
@@ -130,7 +131,7 @@ impl Mapping {
         for sge in sges.iter_mut() {
             // SAFETY: The device may use the range.
             let Some(address) = (unsafe { dma.map(sge.addr, sge.length, direction) }) else {
-                sg::rarely();
+                crate::sys::cold();
                 let done = ptr::from_mut(sge).addr().wrapping_sub(head) / size_of::<ib_sge>();
                 // SAFETY: That many are mapped, and no work request names them.
                 unsafe { unmap_each(dma, sges.as_ptr(), done, direction, Unmap::AndSync) };
@@ -185,7 +186,7 @@ impl Mapping {
         unsafe { run.write(Run { address, iova }) };
         // A run cannot be synced. This was the device's first bounce, which changes its route.
         if dma.may_need_sync() {
-            sg::rarely();
+            crate::sys::cold();
             // SAFETY: The run is live, and no work request names it.
             unsafe { (*run).iova.unmap(dma, direction) };
             return None;

@@ -6,7 +6,7 @@
 use super::source::{Segment, Source};
 use crate::{
     bindings::{ib_sge, scatterlist},
-    verbs::{
+    sys::{
         page::{self, AddressSpace},
         sg,
     },

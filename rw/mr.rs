@@ -12,7 +12,8 @@ use crate::{
     bindings::{self, ib_cqe, ib_send_wr, scatterlist},
     mr_pool::{keys::Posting, registry, Capacity, MappedList, MrLeases, MrPool},
     prelude::*,
-    verbs::{dma::Unmap, Qp, Refusal},
+    sys::dma::Unmap,
+    verbs::{Qp, Refusal},
 };
 use core::{ops::Range, ptr, slice};
 

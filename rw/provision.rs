@@ -7,7 +7,8 @@ use crate::{
     bindings, compat,
     mr_pool::MrPool,
     prelude::*,
-    verbs::{AtLoad, Device, MrShape, Port, Qp},
+    sys::AtLoad,
+    verbs::{Device, MrShape, Port, Qp},
 };
 
 static IB_CORE_FORCES_MR: AtLoad<bool> = AtLoad::new(false);

@@ -12,7 +12,8 @@ use crate::{
     compat,
     mr_pool::{registry, Limits},
     prelude::*,
-    verbs::{cq, AtLoad, CqShare, MrShape, Port, Qp, WeakQp},
+    sys::AtLoad,
+    verbs::{cq, CqShare, MrShape, Port, Qp, WeakQp},
 };
 use kernel::error::to_result;
 

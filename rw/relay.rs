@@ -14,7 +14,8 @@ use crate::{
     bindings::{self, ib_cq, ib_cqe, ib_send_wr, ib_wc},
     compat::{new_spinlock_irq, SpinLockIrq},
     prelude::*,
-    verbs::{AtLoad, Qp},
+    sys::AtLoad,
+    verbs::Qp,
 };
 use core::{
     mem::offset_of,

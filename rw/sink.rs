@@ -13,7 +13,8 @@ use super::{
 use crate::{
     bindings::{ib_cqe, ib_send_wr},
     prelude::*,
-    verbs::{Block, Qp},
+    sys::Block,
+    verbs::Qp,
 };
 use core::ptr::{self, NonNull};
 use kernel::types::Opaque;

@@ -7,9 +7,9 @@ use crate::{
     bindings::{bio_vec, bvec_iter, page, scatterlist},
     compat::bvec_offset,
     prelude::*,
-    verbs::{
+    sys::{
         page::{is_device_memory, AddressSpace},
-        sg::{self, Entries},
+        sg::Entries,
     },
 };
 use core::slice;
@@ -140,7 +140,7 @@ impl SgList<'_> {
                 None => return Some((entry.after(offset)?, self)),
                 Some(rest) => offset = rest,
             }
-            sg::rarely();
+            crate::sys::cold();
         }
     }
 
@@ -166,7 +166,7 @@ unsafe impl Source for SgList<'_> {
     fn try_for_each(mut self, mut visit: impl FnMut(Segment) -> Option<()>) -> Option<()> {
         while !self.is_empty() {
             match self.pop()?.segment() {
-                None => sg::rarely(),
+                None => crate::sys::cold(),
                 Some(segment) => visit(segment)?,
             }
         }
@@ -260,7 +260,7 @@ impl<'a> Bvecs<'a> {
         // SAFETY: By the type invariant, the first entry has that many bytes.
         let mut first = unsafe { rest.pop_after(self.offset) }?;
         while first.len == 0 {
-            sg::rarely();
+            crate::sys::cold();
             first = rest.pop().filter(|_| self.bytes != 0)?;
         }
         Some((first.segment()?, rest))
@@ -287,7 +287,7 @@ impl BvecWalk<'_> {
         let entry = self.entries.next()?;
         let mut len = entry.bv_len.wrapping_sub(skip);
         if len > self.bytes {
-            sg::rarely();
+            crate::sys::cold();
             len = self.bytes;
         }
         self.bytes = self.bytes.wrapping_sub(len);
@@ -314,7 +314,7 @@ unsafe impl Source for BvecWalk<'_> {
     fn try_for_each(mut self, mut visit: impl FnMut(Segment) -> Option<()>) -> Option<()> {
         while !self.is_empty() {
             match self.pop()?.segment() {
-                None => sg::rarely(),
+                None => crate::sys::cold(),
                 Some(segment) => visit(segment)?,
             }
         }
@@ -331,7 +331,7 @@ unsafe impl Source for BvecWalk<'_> {
             return self.entries.len();
         }
         // The array may go on far past the iterator.
-        sg::rarely();
+        crate::sys::cold();
         let mut left = self.bytes;
         let wanted = |entry: &&bio_vec| {
             let before = left;

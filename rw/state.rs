@@ -14,7 +14,8 @@ use super::{
 use crate::{
     bindings::{ib_cqe, ib_send_wr, ib_sge, rdma_rw_ctx},
     prelude::*,
-    verbs::{dma::Unmap, Block, Qp},
+    sys::{dma::Unmap, Block},
+    verbs::Qp,
 };
 use core::{
     mem::{self, offset_of, ManuallyDrop},

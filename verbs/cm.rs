@@ -6,13 +6,11 @@ mod event;
 
 pub(crate) use event::{CmEvent, Terms};
 
-use super::{
-    net::{Namespace, RawAddress},
-    Device, Port,
-};
+use super::{Device, Port};
 use crate::{
     bindings::{self, rdma_cm_event, rdma_cm_id},
     prelude::*,
+    sys::net::{Namespace, RawAddress},
 };
 use core::{net::SocketAddr, ptr};
 use kernel::{

@@ -5,10 +5,11 @@
 //! Every `ib_cqe` belongs to the queue itself. So a completion carries no ownership, and a late
 //! or unexpected one can never reach freed memory.
 
-use super::{alloc::Table, Device};
+use super::Device;
 use crate::{
     bindings::{self, ib_cq, ib_cqe, ib_wc},
     prelude::*,
+    sys::alloc::Table,
 };
 use core::ptr;
 use kernel::{

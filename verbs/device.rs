@@ -2,11 +2,12 @@
 
 //! Devices and their ports.
 
-use super::{
-    dma::{DmaDevice, Unmap},
-    Direction,
+use super::Direction;
+use crate::{
+    bindings, compat,
+    prelude::*,
+    sys::dma::{DmaDevice, Unmap},
 };
-use crate::{bindings, compat, prelude::*};
 use core::ptr;
 use kernel::{error::to_result, fmt, types::Opaque};
 
@@ -83,7 +84,7 @@ impl Device {
         let count = unsafe { (*raw).phys_port_cnt };
         // A switch has only port 0, and other devices have every port but that.
         if self.is_switch() || number.wrapping_sub(1) >= count {
-            super::sg::rarely();
+            crate::sys::cold();
             if number != 0 || !self.is_switch() {
                 return Err(EINVAL);
             }

@@ -1,54 +1,27 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Inline functions and macros of the kernel, in a form that Rust can call. */
-#ifndef RDMA_RW_RS_SHIMS_H
-#define RDMA_RW_RS_SHIMS_H
+/* Inline functions and macros of the RDMA headers, in a form that Rust can call. */
+#ifndef RDMA_RW_RS_VERBS_SHIMS_H
+#define RDMA_RW_RS_VERBS_SHIMS_H
 
-#include <linux/mm.h>
-#include <rdma/ib_verbs.h>
+#include <rdma/ib_cm.h>
+#include <rdma/rdma_cm.h>
 
-#define RS_STACKS 9
-
-#ifdef __BINDGEN__
-static const unsigned long RS_DMA_SKIP_SYNC = BIT(DEV_FLAG_DMA_SKIP_SYNC);
-#endif
-
-#if defined(__BINDGEN__) && defined(CONFIG_ZONE_DEVICE)
-static const unsigned long RS_ZONE_DEVICE = ZONE_DEVICE;
-static const unsigned long RS_ZONES_PGSHIFT = ZONES_PGSHIFT;
-#endif
-
-unsigned long rs_shim_spin_lock_irqsave(spinlock_t *lock);
-void rs_shim_spin_unlock_irqrestore(spinlock_t *lock, unsigned long flags);
-void rs_shim_list_del(struct list_head *entry);
-void rs_shim_list_add_tail(struct list_head *entry, struct list_head *head);
-
+struct rdma_cm_id *rs_shim_rdma_create_id(struct net *net, rdma_cm_event_handler handler,
+					  void *context);
+__be32 rs_shim_sa_path_get_slid(struct sa_path_rec *rec);
+__be32 rs_shim_sa_path_get_dlid(struct sa_path_rec *rec);
+int rs_shim_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr);
+int rs_shim_ib_dma_map_single(struct ib_device *dev, void *bytes, size_t size,
+			      enum dma_data_direction dir, u64 *addr);
+void rs_shim_ib_dma_unmap_single(struct ib_device *dev, u64 addr, size_t size,
+				 enum dma_data_direction dir);
+void rs_shim_ib_dma_sync_for_cpu(struct ib_device *dev, u64 addr, size_t size,
+				 enum dma_data_direction dir);
+void rs_shim_ib_dma_sync_for_device(struct ib_device *dev, u64 addr, size_t size,
+				    enum dma_data_direction dir);
 bool rs_shim_ib_device_try_get(struct ib_device *dev);
 bool rs_shim_ib_cq_is_pooled(struct ib_cq *cq);
-bool rs_shim_may_warn(void);
-
-struct page *rs_shim_zero_page(void);
-u64 rs_shim_page_to_virt(struct page *page);
-u64 rs_shim_page_to_phys(struct page *page);
-bool rs_shim_is_pci_p2pdma_page(struct page *page);
-
 int rs_shim_ib_dma_map_sgtable(struct ib_device *dev, struct sg_table *table,
 			       enum dma_data_direction dir);
-enum rs_dma_route { RS_DMA_DIRECT, RS_DMA_STRICT_IOMMU, RS_DMA_IOMMU, RS_DMA_OTHER };
-enum rs_dma_route rs_shim_dma_route(struct device *dev);
-bool rs_shim_dev_is_dma_coherent(struct device *dev);
-void rs_shim_dma_sync_single(struct device *dev, u64 addr, u32 size, enum dma_data_direction dir,
-			     bool for_cpu);
-void rs_shim_dma_sync_sg(struct device *dev, struct scatterlist *sg, u32 nents,
-			 enum dma_data_direction dir, bool for_cpu);
 
-void *rs_shim_kvmalloc(size_t size);
-void rs_shim_kvfree_atomic(void *memory);
-
-/* This CPU's RS_STACKS stacks of memory, which are linked through the memory's first word. */
-void *rs_shim_stack_pop(size_t stack);
-bool rs_shim_stack_push(size_t stack, void *memory, size_t max_depth);
-/* Takes no lock: only for when the module unloads. */
-void *rs_shim_stack_pop_any(size_t stack);
-size_t rs_shim_stack_depth_sum(size_t stack);
-
-#endif /* RDMA_RW_RS_SHIMS_H */
+#endif /* RDMA_RW_RS_VERBS_SHIMS_H */

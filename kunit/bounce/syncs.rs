@@ -8,7 +8,7 @@ use crate::{bed::*, context::*, signature::Disk};
 use core::ptr;
 use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq, piece, Api, Injection, Memory, Options, Provider};
-use rdma_rw_rs::bindings::{self, ib_cqe, ib_send_wr};
+use rdma_rw_rs::sys::bindings::{self, ib_cqe, ib_send_wr};
 use rdma_strict::{Dma, Profile, Timing};
 
 /// Without an MR, with optional ones, and with required ones.

@@ -12,7 +12,7 @@ use crate::{
 };
 use kernel::{dma::DataDirection, prelude::*};
 use rdma_fixture::{ensure, ensure_eq, piece, Api, Injection, Memory, Options, Piece, Provider};
-use rdma_rw_rs::bindings;
+use rdma_rw_rs::sys::bindings;
 use rdma_strict::{Dma, Fault, Profile, Timing};
 
 const SHALLOW: Profile = Profile {

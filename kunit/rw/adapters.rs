@@ -6,7 +6,7 @@ use crate::{bed::*, context::*};
 use core::ptr;
 use kernel::{interrupt::local_interrupt_disable, prelude::*, sizes::SZ_16M};
 use rdma_fixture::{ensure, ensure_eq, piece, zeroed, Memory, Options, Piece, Provider};
-use rdma_rw_rs::bindings::{self, bio_vec, ib_send_wr};
+use rdma_rw_rs::sys::bindings::{self, bio_vec, ib_send_wr};
 use rdma_strict::{Dma, Fault, Profile, Timing};
 
 const NULL: *mut ib_send_wr = ptr::null_mut();

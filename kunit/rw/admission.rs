@@ -11,7 +11,7 @@ use crate::{
 use core::ptr;
 use kernel::{error::from_err_ptr, prelude::*};
 use rdma_fixture::{ensure, ensure_eq, zeroed, Api, Memory, Options, PORT};
-use rdma_rw_rs::bindings;
+use rdma_rw_rs::sys::bindings;
 use rdma_strict::{Dma, Profile, Timing};
 
 /// Of the keys of [`SMALL`], each bed takes this many for its two PDs.

@@ -6,7 +6,7 @@ use crate::context::{Call, Chain, Context, Form, READ};
 use core::{cell::Cell, ptr};
 use kernel::{dma::DataDirection, prelude::*, sync::Arc};
 use rdma_fixture::{ensure, ensure_eq, Api, Done, Mapped, Memory, Options, Pair, Piece, Provider};
-use rdma_rw_rs::bindings::{self, bio_vec};
+use rdma_rw_rs::sys::bindings::{self, bio_vec};
 use rdma_strict::{Device, Dma, Profile};
 
 pub(crate) const PAGE: usize = kernel::page::PAGE_SIZE;

@@ -6,7 +6,7 @@ use crate::{bed::*, context::*};
 use core::ptr;
 use kernel::{interrupt::local_interrupt_disable, prelude::*};
 use rdma_fixture::{ensure, ensure_eq, piece, Api, Memory, Options, Provider};
-use rdma_rw_rs::bindings;
+use rdma_rw_rs::sys::bindings;
 use rdma_strict::{Dma, Fault, Profile};
 
 const NULL: *mut bindings::ib_send_wr = ptr::null_mut();

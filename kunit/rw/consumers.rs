@@ -5,7 +5,7 @@
 use crate::{bed::*, context::*, growth::gapped};
 use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq, Memory, Options};
-use rdma_rw_rs::bindings;
+use rdma_rw_rs::sys::bindings;
 use rdma_strict::{Dma, Fault, Profile, Rule};
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,7 +5,7 @@
 use core::{iter, ptr, slice};
 use kernel::{dma::DataDirection, error::to_result, prelude::*, types::Opaque};
 use rdma_fixture::{Api, ScatterList, Side, PORT};
-use rdma_rw_rs::bindings::{self, bio_vec, ib_cqe, ib_send_wr};
+use rdma_rw_rs::sys::bindings::{self, bio_vec, ib_cqe, ib_send_wr};
 
 pub(crate) const READ: DataDirection = DataDirection::FromDevice;
 pub(crate) const WRITE: DataDirection = DataDirection::ToDevice;

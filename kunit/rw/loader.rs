@@ -6,8 +6,8 @@ use crate::bed::*;
 use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq, Mapped, Provider};
 use rdma_rw_rs::{
-    bindings::{self, scatterlist},
     mr_pool::{MappedList, MrPool},
+    sys::bindings::{self, scatterlist},
     verbs::{MrShape, Qp},
 };
 use rdma_strict::{Dma, Profile};

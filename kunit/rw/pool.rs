@@ -7,8 +7,8 @@ use core::ptr;
 use kernel::{error::to_result, prelude::*, types::Opaque};
 use rdma_fixture::{ensure, ensure_eq, Api, Provider};
 use rdma_rw_rs::{
-    bindings::{self, ib_mr, ib_mr_type, list_head},
     mr_pool::MrPool,
+    sys::bindings::{self, ib_mr, ib_mr_type, list_head},
     verbs::{MrShape, Qp},
 };
 use rdma_strict::{Dma, Fault, Profile};

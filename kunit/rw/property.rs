@@ -6,7 +6,7 @@ use crate::{bed::*, context::*, module_parameters};
 use core::{cell::Cell, ptr};
 use kernel::{dma::DataDirection, prelude::*};
 use rdma_fixture::{ensure, piece, Api, Memory, Options, Piece, Provider};
-use rdma_rw_rs::bindings::bio_vec;
+use rdma_rw_rs::sys::bindings::bio_vec;
 use rdma_strict::{Dma, Profile};
 
 const RUNS: usize = 6;

@@ -6,8 +6,8 @@ use crate::{bed::*, context::*};
 use kernel::{dma::DataDirection, prelude::*};
 use rdma_fixture::{ensure_eq, piece, Memory, Options, Provider};
 use rdma_rw_rs::{
-    bindings::bio_vec,
     rw::{MAX_BYTES, MAX_ENTRIES},
+    sys::bindings::bio_vec,
 };
 use rdma_strict::{Dma, Profile};
 

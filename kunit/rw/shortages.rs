@@ -18,7 +18,7 @@ mod tests {
         let (a, b, gapped) = (
             [a?],
             [b?],
-            [c?, d?].map(|bvec| rdma_rw_rs::bindings::bio_vec {
+            [c?, d?].map(|bvec| rdma_rw_rs::sys::bindings::bio_vec {
                 bv_len: 512,
                 ..bvec
             }),

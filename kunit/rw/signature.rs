@@ -8,7 +8,7 @@ use kernel::{dma::DataDirection, error::to_result, prelude::*, types::Opaque};
 use rdma_fixture::{
     ensure, ensure_eq, piece, zeroed, Api, Mapped, Memory, Options, Provider, ScatterList, PORT,
 };
-use rdma_rw_rs::bindings::{self, ib_sig_attrs, ib_sig_domain, rdma_rw_ctx};
+use rdma_rw_rs::sys::bindings::{self, ib_sig_attrs, ib_sig_domain, rdma_rw_ctx};
 use rdma_strict::{Dma, Profile, Rule};
 
 const BLOCK: usize = 512;

@@ -5,7 +5,7 @@
 use crate::{bed::*, context::*};
 use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq, Api, Memory, Options, Provider, PORT};
-use rdma_rw_rs::{bindings, rw::Provision, verbs::Qp};
+use rdma_rw_rs::{rw::Provision, sys::bindings, verbs::Qp};
 use rdma_strict::{Dma, Fault, Profile};
 
 fn provision(bed: &Bed) -> Result<(&Qp, Provision<'_>)> {

@@ -28,7 +28,7 @@ mod rule;
 mod verbs;
 
 /// The library's answers to what differs between kernels, which it does not export.
-#[path = "../../verbs"]
+#[path = "../../sys"]
 #[allow(dead_code, unreachable_pub, unused_imports)]
 mod library {
     pub(crate) mod compat;

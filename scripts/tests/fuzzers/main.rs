@@ -14,17 +14,19 @@ mod replies;
 mod stand_ins;
 
 use input::Input;
-use stand_ins::{bindings, compat, page, prelude};
+use stand_ins::{bindings, compat, page, prelude, verbs};
 
 #[path = "../../../frwr/wire.rs"]
 #[allow(dead_code)]
 mod wire;
 
-#[path = "../../../verbs"]
-mod verbs {
+#[path = "../../../sys"]
+mod sys {
     pub(crate) mod sg;
 
-    pub(crate) use crate::stand_ins::verbs::{page, Mr};
+    pub(crate) use crate::stand_ins::verbs::page;
+
+    pub(crate) fn cold() {}
 }
 
 #[path = "../../../mr_pool"]

@@ -12,10 +12,11 @@ use crate::{
     mr_pool::loader::{Capacity, MappedList},
     page::PAGE_SIZE,
     prelude::*,
-    verbs::{
+    sys::{
         page::{AddressSpace, DEVICE},
-        sg, Mr,
+        sg,
     },
+    verbs::Mr,
     Input,
 };
 

@@ -65,7 +65,7 @@ pub(crate) mod compat {
 
 pub(crate) mod verbs {
     use super::{bindings::scatterlist, page::PAGE_SIZE, prelude::*};
-    use crate::verbs::sg::{dma_range, Entries};
+    use crate::sys::sg::{dma_range, Entries};
     use std::cell::{Cell, RefCell};
 
     pub(crate) mod page {

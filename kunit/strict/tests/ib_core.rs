@@ -9,7 +9,7 @@ use rdma_fixture::{
     ensure, ensure_eq, piece, zeroed, Api, Memory, Options, Pair, Piece, Provider, ScatterList,
     PORT,
 };
-use rdma_rw_rs::bindings;
+use rdma_rw_rs::sys::bindings;
 use rdma_strict::{Dma, Fault, PeerMemory, Profile, Rule};
 
 const READ: DataDirection = DataDirection::FromDevice;

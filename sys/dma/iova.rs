@@ -2,7 +2,7 @@
 
 //! Runs of I/O virtual addresses, from `dma_iova_*()`.
 
-use super::{dma::DmaDevice, Direction};
+use super::{Direction, DmaDevice};
 use crate::bindings;
 
 /// # Invariants

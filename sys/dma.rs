@@ -2,13 +2,46 @@
 
 //! The part of the DMA API that the kernel crate does not wrap.
 
-use super::Direction;
+pub(crate) mod iova;
+
+use super::compat;
 use crate::{
-    bindings::{self, scatterlist},
+    bindings::{self, dma_data_direction, scatterlist},
     prelude::*,
 };
-use core::ptr::NonNull;
-use kernel::{sizes::SZ_64K, types::Opaque};
+use core::{mem::transmute, ptr::NonNull};
+use kernel::{dma::DataDirection, sizes::SZ_64K, types::Opaque};
+
+/// Which way the bytes of a transfer travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Direction {
+    /// An RDMA WRITE, from local memory to the peer: `DMA_TO_DEVICE`.
+    Write = 1,
+    /// An RDMA READ, from the peer to local memory: `DMA_FROM_DEVICE`.
+    Read = 2,
+}
+
+impl Direction {
+    // Both conversions keep the number, which a `match` would hide from the compiler.
+
+    #[inline(always)]
+    pub(crate) fn from_raw(raw: dma_data_direction) -> Result<Self> {
+        match compat::direction_number(raw) {
+            // SAFETY: These are the two discriminants.
+            number @ (1 | 2) => Ok(unsafe { transmute::<u8, Self>(number as u8) }),
+            _ => Err(EINVAL),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn as_raw(self) -> dma_data_direction {
+        compat::direction_of(self as u8)
+    }
+}
+
+static_assert!(DataDirection::ToDevice as u32 == Direction::Write as u32);
+static_assert!(DataDirection::FromDevice as u32 == Direction::Read as u32);
 
 /// How a device reaches memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -189,7 +222,7 @@ impl DmaDevice {
     ///
     /// # Safety
     ///
-    /// As for [`Device::map_sg`](super::Device::map_sg).
+    /// As for [`Device::map_sg`](crate::verbs::Device::map_sg).
     #[inline]
     pub(crate) unsafe fn map_sg(
         &self,

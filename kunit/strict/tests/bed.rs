@@ -4,7 +4,7 @@
 
 use kernel::{dma::DataDirection, page::PAGE_SIZE, prelude::*, sync::Arc};
 use rdma_fixture::{ensure_eq, Done, Mapped, Options, Pair, Provider, Side};
-use rdma_rw_rs::bindings::{self, ib_wc_status as Status};
+use rdma_rw_rs::sys::bindings::{self, ib_wc_status as Status};
 use rdma_strict::{Device, Dma, Profile, Rule};
 
 use crate::wr::{self, Span, Wr};

@@ -4,7 +4,7 @@
 
 use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq, piece};
-use rdma_rw_rs::bindings::{
+use rdma_rw_rs::sys::bindings::{
     self, IB_WC_LOC_PROT_ERR as LOCAL, IB_WC_MW_BIND_ERR as BIND, IB_WC_REM_ACCESS_ERR as REMOTE,
 };
 use rdma_strict::{Profile, Rule, Timing};

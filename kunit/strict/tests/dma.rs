@@ -4,7 +4,7 @@
 
 use kernel::{dma::DataDirection, prelude::*};
 use rdma_fixture::{ensure, ensure_eq, Mapped, Options};
-use rdma_rw_rs::bindings::{self, IB_WC_LOC_PROT_ERR as LOCAL};
+use rdma_rw_rs::sys::bindings::{self, IB_WC_LOC_PROT_ERR as LOCAL};
 use rdma_strict::{Device, Dma, Rule};
 
 use crate::{bed::*, wr::Wr};

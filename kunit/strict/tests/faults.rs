@@ -4,7 +4,7 @@
 
 use kernel::{dma::DataDirection, prelude::*, sync::Arc};
 use rdma_fixture::{ensure, ensure_eq, Mapped, Options, Pair};
-use rdma_rw_rs::bindings::{self, IB_WC_SUCCESS as SUCCESS};
+use rdma_rw_rs::sys::bindings::{self, IB_WC_SUCCESS as SUCCESS};
 use rdma_strict::{Device, Dma, Fault, Timing};
 
 use crate::{bed::*, mr::Mr, wr::Wr};

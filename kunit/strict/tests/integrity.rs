@@ -6,7 +6,7 @@ use core::ptr;
 
 use kernel::{dma::DataDirection, error::to_result, prelude::*};
 use rdma_fixture::{ensure, ensure_eq, piece, zeroed, Api, Memory, Options, PORT};
-use rdma_rw_rs::bindings::{self, ib_sig_attrs, ib_sig_domain};
+use rdma_rw_rs::sys::bindings::{self, ib_sig_attrs, ib_sig_domain};
 use rdma_strict::{Dma, Profile, Rule};
 
 use crate::{bed::*, mr::Mr, wr::Wr};

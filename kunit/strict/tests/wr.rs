@@ -6,7 +6,7 @@ use core::ptr;
 
 use kernel::prelude::*;
 use rdma_fixture::{zeroed, Done, Side};
-use rdma_rw_rs::bindings::{self, ib_rdma_wr, ib_reg_wr, ib_send_wr};
+use rdma_rw_rs::sys::bindings::{self, ib_rdma_wr, ib_reg_wr, ib_send_wr};
 
 use crate::mr::Mr;
 

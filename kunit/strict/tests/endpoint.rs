@@ -13,7 +13,7 @@ use kernel::{
     time::Delta,
 };
 use rdma_fixture::Side;
-use rdma_rw_rs::bindings::{self, iw_cm_event, iw_cm_id};
+use rdma_rw_rs::sys::bindings::{self, iw_cm_event, iw_cm_id};
 
 /// The answer to a connect call: its status, and the first byte of its private data.
 pub(crate) type Reply = (Result, Option<u8>);

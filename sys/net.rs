@@ -40,7 +40,7 @@ impl Namespace {
         Self(raw)
     }
 
-    pub(super) fn as_raw(&self) -> *mut bindings::net {
+    pub(crate) fn as_raw(&self) -> *mut bindings::net {
         self.0.as_ptr()
     }
 
@@ -68,7 +68,7 @@ impl Drop for Namespace {
 /// A `struct sockaddr_in6`, or a `struct sockaddr_in` with its address in `flow_or_ipv4`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct RawAddress {
+pub(crate) struct RawAddress {
     family: u16,
     port: [u8; 2],
     flow_or_ipv4: [u8; 4],

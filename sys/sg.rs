@@ -71,7 +71,7 @@ impl Entries<'_> {
         // SAFETY: An entry is due, so this slot exists.
         let mut link = unsafe { (*self.next).page_link };
         if link & (CHAIN | END) != 0 {
-            rarely();
+            super::cold();
             if link & CHAIN != 0 {
                 self.next = (link & !(CHAIN | END)) as *mut scatterlist;
                 // SAFETY: A link leads to an entry.
@@ -89,11 +89,6 @@ impl Entries<'_> {
         Some((entry, link as *mut page))
     }
 }
-
-/// Keeps the path that calls it out of a loop's straight line.
-#[cold]
-#[inline]
-pub(crate) fn rarely() {}
 
 /// An entry that is not the last, whose DMA range starts at `address`.
 #[inline(always)]

@@ -86,7 +86,7 @@ impl Drop for Block {
         });
         if !cached {
             // SAFETY: The memory came from `kvmalloc()`, and is still ours.
-            unsafe { bindings::rs_shim_kvfree_atomic(memory) };
+            unsafe { bindings::kvfree_atomic(memory) };
         }
     }
 }

@@ -4,7 +4,7 @@
 
 use kernel::{interrupt::local_interrupt_disable, page::PAGE_SIZE, prelude::*};
 use rdma_fixture::{ensure, ensure_eq};
-use rdma_rw_rs::bindings::{self, scatterlist};
+use rdma_rw_rs::sys::bindings::{self, scatterlist};
 use rdma_strict::{Fault, Profile, Rule};
 
 use crate::{bed::*, mr::Mr, wr::Wr};

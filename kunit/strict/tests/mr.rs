@@ -10,7 +10,7 @@ use kernel::{
     prelude::*,
 };
 use rdma_fixture::{zeroed, Side};
-use rdma_rw_rs::bindings::{self, ib_mr, scatterlist};
+use rdma_rw_rs::sys::bindings::{self, ib_mr, scatterlist};
 
 use crate::wr::Span;
 

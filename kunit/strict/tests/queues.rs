@@ -4,7 +4,7 @@
 
 use kernel::{prelude::*, sync::Arc};
 use rdma_fixture::{ensure, ensure_eq, Options, Pair};
-use rdma_rw_rs::bindings::{self, IB_WC_SUCCESS as SUCCESS, IB_WC_WR_FLUSH_ERR as FLUSHED};
+use rdma_rw_rs::sys::bindings::{self, IB_WC_SUCCESS as SUCCESS, IB_WC_WR_FLUSH_ERR as FLUSHED};
 use rdma_strict::{Device, Dma, Profile, Rule, Timing};
 
 use crate::{

@@ -4,7 +4,7 @@
 
 use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq};
-use rdma_rw_rs::bindings::{IB_WC_LOC_PROT_ERR as LOCAL, IB_WC_REM_ACCESS_ERR as REMOTE};
+use rdma_rw_rs::sys::bindings::{IB_WC_LOC_PROT_ERR as LOCAL, IB_WC_REM_ACCESS_ERR as REMOTE};
 use rdma_strict::{Profile, Rule, Timing};
 
 use crate::{bed::*, mr::Mr, wr::Wr};

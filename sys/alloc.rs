@@ -2,6 +2,8 @@
 
 //! What the kernel crate's allocators lack.
 
+pub(super) mod block;
+
 use crate::{bindings, prelude::*};
 use core::{alloc::Layout, ptr::NonNull};
 use kernel::{
