@@ -72,14 +72,14 @@ use crate::{
     bindings::{self, ib_cqe, ib_send_wr},
     observe::{stats, trace},
     prelude::*,
-    verbs::{Device, Qp},
+    verbs::{wr::end_chain, Device, Qp},
 };
 use core::ptr::NonNull;
 use direct::Multi;
 use init::Init;
 use kernel::types::Opaque;
 use mr::Registered;
-use request::{end_chain, Checked};
+use request::Checked;
 use state::{Holds, Kind, State};
 
 /// A `struct rdma_rw_ctx`. It has no destructor, and it points into itself while it is live.

@@ -15,6 +15,7 @@ pub(crate) mod pd;
 mod qp;
 mod shared_cq;
 mod weak_qp;
+pub(crate) mod wr;
 
 pub use crate::sys::dma::Direction;
 pub(crate) use client::Client;

@@ -5,7 +5,7 @@
 use super::{
     list::{List, Storage},
     mapping::Held,
-    request::{end_chain, Checked},
+    request::Checked,
     step::Step,
 };
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     mr_pool::{keys::Posting, registry, Capacity, MappedList, MrLeases, MrPool},
     prelude::*,
     sys::dma::Unmap,
-    verbs::{Qp, Refusal},
+    verbs::{wr::end_chain, Qp, Refusal},
 };
 use core::{ops::Range, ptr, slice};
 

@@ -15,7 +15,7 @@ use crate::{
     compat::{new_spinlock_irq, SpinLockIrq},
     prelude::*,
     sys::AtLoad,
-    verbs::Qp,
+    verbs::{wr::completed_cqe, Qp},
 };
 use core::{
     mem::offset_of,
@@ -212,9 +212,8 @@ impl Relay {
     /// `wc` must be a valid completion for that field of a relay.
     unsafe fn of(wc: *mut ib_wc, offset: usize) -> (&'static Self, usize, bool) {
         // SAFETY: The completion is valid, and is its handler's alone.
-        let wc = unsafe { &*wc };
-        // SAFETY: Its request had an `ib_cqe`.
-        let cqe = unsafe { *wc.__bindgen_anon_1.wr_cqe.as_ref() };
+        let wc = unsafe { &mut *wc };
+        let cqe = *completed_cqe(wc);
         // SAFETY: That is inside a relay, which lives until the module unloads.
         let relay = unsafe { &*cqe.wrapping_byte_sub(offset).cast() };
         (relay, wc.qp.addr(), wc.status == bindings::IB_WC_SUCCESS)
@@ -262,7 +261,7 @@ impl Relay {
             return;
         };
         // SAFETY: The completion is this handler's to change.
-        unsafe { *(*wc).__bindgen_anon_1.wr_cqe.as_mut() = consumer };
+        *completed_cqe(unsafe { &mut *wc }) = consumer;
         // SAFETY: This is the call that ib_core would have made.
         unsafe { done(cq, wc) };
     }

@@ -7,11 +7,10 @@ use super::{
     provision,
 };
 use crate::{
-    bindings::{self, ib_cqe, ib_rdma_wr, ib_send_wr, ib_sge},
-    prelude::*,
-    verbs::{Direction, Port, Qp},
+    bindings::{ib_rdma_wr, ib_sge},
+    verbs::{wr, Direction, Port, Qp},
 };
-use core::{num::NonZeroU32, ptr};
+use core::num::NonZeroU32;
 
 /// The remote side of a transfer.
 #[derive(Clone, Copy, Debug)]
@@ -59,20 +58,9 @@ impl Request {
     /// The READ or WRITE for the part of the transfer that starts `offset` bytes in.
     #[inline(always)]
     pub(super) fn wr(&self, offset: u32, sges: *mut ib_sge, count: u32) -> ib_rdma_wr {
-        let opcode = match self.direction {
-            Direction::Read => bindings::IB_WR_RDMA_READ,
-            Direction::Write => bindings::IB_WR_RDMA_WRITE,
-        };
-        ib_rdma_wr {
-            wr: ib_send_wr {
-                sg_list: sges,
-                num_sge: count as c_int,
-                ..unsignalled(opcode)
-            },
-            // `plan::max_bytes_at` keeps this from wrapping.
-            remote_addr: self.remote_addr.wrapping_add(offset.into()),
-            rkey: self.rkey,
-        }
+        // `plan::max_bytes_at` keeps this from wrapping.
+        let remote_addr = self.remote_addr.wrapping_add(offset.into());
+        wr::rdma(self.direction, (remote_addr, self.rkey), sges, count)
     }
 }
 
@@ -115,40 +103,4 @@ impl<'a> Checked<'a> {
     pub(super) fn max_bytes(&self) -> u32 {
         plan::max_bytes_at(self.request.remote_addr)
     }
-}
-
-/// A work request with every field set. It has no `ib_cqe`, so ib_core passes over it if it is
-/// flushed.
-#[inline(always)]
-pub(super) fn unsignalled(opcode: bindings::ib_wr_opcode) -> ib_send_wr {
-    // SAFETY: The structure holds only integers and raw pointers.
-    let zeroed = unsafe { core::mem::zeroed() };
-    ib_send_wr { opcode, ..zeroed }
-}
-
-/// The key that a work request invalidates.
-pub(super) fn invalidated_key(wr: &mut ib_send_wr) -> &mut u32 {
-    // SAFETY: Every member of the union is a 32-bit integer.
-    unsafe { wr.ex.invalidate_rkey.as_mut() }
-}
-
-/// Ends a chain with `next` or, if that is null, with a completion for `cqe`. Nothing remains of
-/// an earlier ending.
-#[inline(always)]
-pub(super) fn end_chain(last: &mut ib_send_wr, cqe: *mut ib_cqe, next: *mut ib_send_wr) {
-    last.next = next;
-    // SAFETY: The members of the union are a pointer and an integer that is at least as large.
-    let wr_cqe = unsafe { last.__bindgen_anon_1.wr_cqe.as_mut() };
-    (*wr_cqe, last.send_flags) = if next.is_null() {
-        (cqe, bindings::IB_SEND_SIGNALED as c_int)
-    } else {
-        (ptr::null_mut(), 0)
-    };
-}
-
-/// Has a work request complete to `cqe`, whether or not others follow it.
-pub(super) fn signal(wr: &mut ib_send_wr, cqe: *mut ib_cqe) {
-    let next = wr.next;
-    end_chain(wr, cqe, ptr::null_mut());
-    wr.next = next;
 }

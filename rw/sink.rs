@@ -8,13 +8,12 @@
 use super::{
     mapping::Described,
     relay::{Member, Relay},
-    request::signal,
 };
 use crate::{
     bindings::{ib_cqe, ib_send_wr},
     prelude::*,
     sys::Block,
-    verbs::Qp,
+    verbs::{wr::signal, Qp},
 };
 use core::ptr::{self, NonNull};
 use kernel::types::Opaque;

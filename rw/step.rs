@@ -2,10 +2,7 @@
 
 //! One MR's work requests: LOCAL_INV if it needs one, REG_MR, and the READ or WRITE.
 
-use super::{
-    plan::WRS_PER_MR,
-    request::{invalidated_key, unsignalled, Checked},
-};
+use super::{plan::WRS_PER_MR, request::Checked};
 use crate::{
     bindings::{
         self, ib_mr, ib_rdma_wr, ib_reg_wr, ib_send_wr, ib_sge,
@@ -17,7 +14,10 @@ use crate::{
     },
     observe::trace::{self, Invalidation},
     prelude::*,
-    verbs::Mr,
+    verbs::{
+        wr::{self, invalidated_key},
+        Mr,
+    },
 };
 use core::{
     mem::offset_of,
@@ -64,6 +64,8 @@ impl Step {
                 transfer.wr.opcode = bindings::IB_WR_RDMA_READ_WITH_INV;
             }
         }
+        let mut register = wr::register(registration, &mr, 0, access);
+        register.wr.next = next;
         let (addr, mr) = (mr.address(), mr.into_non_null());
         // INVARIANT: The lease moves here.
         let step = Self {
@@ -73,16 +75,8 @@ impl Step {
                 lkey: 0,
             },
             transfer,
-            register: ib_reg_wr {
-                wr: ib_send_wr {
-                    next,
-                    ..unsignalled(registration)
-                },
-                mr: mr.as_ptr(),
-                key: 0,
-                access: access as c_int,
-            },
-            invalidate: unsignalled(bindings::IB_WR_LOCAL_INV),
+            register,
+            invalidate: wr::unsignalled(bindings::IB_WR_LOCAL_INV),
             mr,
         };
         // SAFETY: `slot` is valid for writes.

@@ -114,33 +114,6 @@ impl Device {
         bits & FIRST_BIT != 0
     }
 
-    // No attribute reports these quirks of drivers.
-
-    #[inline]
-    fn driver(&self) -> bindings::rdma_driver_id {
-        // SAFETY: A registered device's operations are constant.
-        unsafe { (*self.as_raw()).ops.driver_id }
-    }
-
-    /// Whether an MR's depth is a number of entries of any length, rather than of pages.
-    #[inline]
-    pub(crate) fn counts_mr_entries(&self) -> bool {
-        self.driver() == bindings::RDMA_DRIVER_SIW
-    }
-
-    /// Whether posting a REG_MR can spoil the MR's page list. cxgb4 byte-swaps it in place.
-    /// Such a driver's `map_mr_sg` does not sleep.
-    #[inline]
-    pub(crate) fn consumes_page_lists(&self) -> bool {
-        self.driver() == bindings::RDMA_DRIVER_CXGB4
-    }
-
-    /// Whether a refused post may name the chain's head, although the device took a part of it.
-    #[inline]
-    pub(crate) fn misreports_bad_wr(&self) -> bool {
-        self.driver() == bindings::RDMA_DRIVER_ERDMA
-    }
-
     /// Maps a scatterlist, for a software device too. Returns how many mapped entries it has.
     ///
     /// # Safety
