@@ -37,8 +37,8 @@ $(eval $(call rust_module,nvme_target,samples/nvme_target/rdma_nvme_target))
 $(eval $(call rust_module,upper,samples/upper/rdma_upper))
 
 ifndef compat_without_suites
-$(eval $(call rust_module,frwr_peer,kunit/conn/peer))
-$(eval $(call rust_module,conn_races,kunit/conn/races))
+$(eval $(call rust_module,frwr_peer,kunit/modules/peer))
+$(eval $(call rust_module,conn_races,kunit/modules/races))
 $(eval $(call support_module,fixture,strict))
 
 ifeq ($(CONFIG_KUNIT),y)
@@ -49,20 +49,20 @@ endif
 
 # These run only on a kernel without KUnit and its checks, but are linted with the others.
 ifneq ($(CONFIG_KUNIT)$(CLIPPY),y)
-$(eval $(call rust_module,conn_probe,kunit/conn/probe))
-$(eval $(call rust_module,conn_bench,kunit/conn/bench/safe))
-$(eval $(call c_module,conn_bench_verbs,conn/bench/verbs conn/bench/loopback))
+$(eval $(call rust_module,conn_probe,kunit/modules/probe))
+$(eval $(call rust_module,conn_bench,kunit/bench/safe))
+$(eval $(call c_module,conn_bench_verbs,bench/verbs bench/loopback))
 $(eval $(call c_module,rw_bench,bench/bench))
 $(eval $(call c_module,rw_bench_dma,bench/dma bench/null_device))
-$(eval $(call c_module,swiotlb_hog,swiotlb/hog))
-$(eval $(call c_module,mr_hog,shortage/mr_hog))
+$(eval $(call c_module,swiotlb_hog,modules/swiotlb_hog))
+$(eval $(call c_module,mr_hog,modules/mr_hog))
 ifeq ($(CONFIG_X86_64),y)
-$(eval $(call c_module,failing_alloc,shortage/failing_alloc))
+$(eval $(call c_module,failing_alloc,modules/failing_alloc))
 endif
 endif
 
 # Its test builds it as a user's module would be built.
 ifdef CLIPPY
-$(eval $(call rust_module,rping,scripts/tests/rping_peer/rdma_rping))
+$(eval $(call rust_module,rping,scripts/tests/conn/rping_peer/rdma_rping))
 endif
 endif

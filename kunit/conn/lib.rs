@@ -12,7 +12,6 @@ mod quiescence;
 mod recorder;
 mod rig;
 mod setup;
-#[path = "../faults/safe_api.rs"]
 mod sweeps;
 mod traffic;
 mod waiting;

@@ -8,15 +8,10 @@ use kernel::prelude::*;
 mod adapters;
 mod admission;
 mod bed;
-#[path = "../bounce/syncs.rs"]
 mod bounce;
 mod chains;
 mod consumers;
 mod context;
-#[path = "../faults/exports.rs"]
-mod faults;
-#[path = "../faults/pools.rs"]
-mod faults_pools;
 mod growth;
 mod layouts;
 mod loader;
@@ -27,6 +22,10 @@ mod refusals;
 mod shortages;
 mod signature;
 mod sizing;
+mod sweeps {
+    mod exports;
+    mod pools;
+}
 
 module! {
     type: Tests,

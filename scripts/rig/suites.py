@@ -1,14 +1,15 @@
 # SPDX-License-Identifier: GPL-2.0
 """Finds the tests in scripts/tests and reads their results.
 
-A test is an executable whose header says how to run it:
+A test is an executable SUITE/NAME, with no suffix. `make test ONLY=` takes either name. Its header
+says how to run it:
 
-    # suite: NAME            the name that `make test ONLY=NAME` selects
     # run: OPTIONS [-- ARGS] once per guest to boot, with scripts/vm's options; or `host`
     # run-all: ...           the same, but too slow for `make test`; `make test-all` runs it
     # run-kernels: ...       the same, for `make test-kernels`, which puts each name for KERNEL
     # turn: N                its runs may share a guest with those of others, lowest N first
-    # kunit: MODULE PATH...  MODULE must report every KUnit test in the sources at PATH
+    # kunit: MODULE PATH...  MODULE must report every KUnit test in the sources at PATH, but for
+                             those at a !PATH, which another script runs
 
 Without a `kunit` line it prints `ok NAME` or `not ok NAME` for each check, and `1..N` last.
 """
@@ -41,12 +42,15 @@ class Check:
 @dataclass(frozen=True)
 class Job:
     script: Path
-    suite: str
     run: str
     kunit: tuple[str, ...]
     other_kernel: str | None = None
     slow: bool = False
     turn: int | None = None
+
+    @property
+    def suite(self) -> str:
+        return self.script.parent.name
 
     @property
     def command(self) -> list[str]:
@@ -61,20 +65,22 @@ class Job:
 
 def jobs(other_kernels: Sequence[str] = ()) -> Iterator[Job]:
     """The usual ones, or else those that are for other kernels."""
-    for script in sorted(path for path in TESTS.iterdir() if path.is_file()):
+    if strays := [path for path in TESTS.iterdir() if path.is_file()]:
+        raise RigError(f"{strays[0]} belongs in the folder of a suite")
+    for script in sorted(path for path in TESTS.glob("*/*") if path.is_file() and not path.suffix):
         text = script.read_text()
-        suite, runs, slow_runs, kernel_runs, kunit, turn = (
+        runs, slow_runs, kernel_runs, kunit, turn = (
             re.findall(rf"^# {key}: (.+)$", text, re.MULTILINE)
-            for key in ("suite", "run", "run-all", "run-kernels", "kunit", "turn")
+            for key in ("run", "run-all", "run-kernels", "kunit", "turn")
         )
-        if len(suite) != 1 or not runs + slow_runs + kernel_runs:
-            raise RigError(f"{script} needs one `# suite:` line and at least one `# run:` line")
+        if not runs + slow_runs + kernel_runs:
+            raise RigError(f"{script} needs at least one `# run:` line")
         wanted: list[tuple[str, str | None]] = [
             (run.replace("KERNEL", name), name) for name in other_kernels for run in kernel_runs
         ]
         for run, name in wanted if other_kernels else [(run, None) for run in runs + slow_runs]:
             slow = not name and run not in runs
-            yield Job(script, suite[0], run, tuple(kunit), name, slow, *map(int, turn))
+            yield Job(script, run, tuple(kunit), name, slow, *map(int, turn))
 
 
 def batches(selected: Sequence[Job]) -> list[list[Job]]:
@@ -108,8 +114,11 @@ def tap_checks(output: str, cut_short: bool = False) -> list[Check]:
 
 
 def _declared_tests(paths: Sequence[str]) -> Iterator[str]:
-    for path in (CHECKOUT / path for path in paths):
+    excepted = [CHECKOUT / path[1:] for path in paths if path.startswith("!")]
+    for path in (CHECKOUT / path for path in paths if not path.startswith("!")):
         for source in sorted(path.rglob("*.rs")) if path.is_dir() else [path]:
+            if any(map(source.is_relative_to, excepted)):
+                continue
             suite = ""
             pattern = r"#\[kunit_tests\((\w+)\)\]|#\[test\]\s+(?:#\[.*\s+)*fn (\w+)"
             for found in re.finditer(pattern, source.read_text()):

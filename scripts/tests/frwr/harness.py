@@ -10,9 +10,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from support.tap import expect
-
 from lib.frwr import device, mount, process
+from support.tap import expect
 
 MIB = 1 << 20
 EXPORT = Path("/srv/export")

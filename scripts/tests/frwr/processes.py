@@ -9,10 +9,9 @@ import struct
 import subprocess
 from pathlib import Path
 
-from support.tap import check, expect
-
 from lib.frwr.terminal import Progress
-from stress import shell, wait_until
+from support.guest import shell, wait_until
+from support.tap import check, expect
 
 from .harness import EXPORT, MIB, SIW, data, fork, frwr, session, status_of
 

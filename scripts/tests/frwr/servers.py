@@ -10,11 +10,10 @@ import signal
 import struct
 from pathlib import Path
 
-from support.tap import check, expect
-
 from lib.frwr import mount
-from stress import shell, wait_until
-from stress.scripted import STRICT
+from support.guest import shell, wait_until
+from support.stress.scripted import STRICT
+from support.tap import check, expect
 
 from .harness import (
     EXPORT,

@@ -1,13 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Named checks for the tests that are written in Python. Importing it finds the rig, too."""
+"""Named checks for the tests that are written in Python."""
 
 import subprocess
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
-sys.path.insert(0, "scripts")
 _results: list[bool] = []
 
 
@@ -31,12 +31,12 @@ def expect(actual: object, expected: object) -> None:
     assert actual == expected, f"{actual!r:.300} is not {expected!r:.300}"
 
 
-def run(*argv):
+def run(*argv: str | Path) -> tuple[int, str]:
     done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     return done.returncode, done.stdout
 
 
-def succeeds(*argv):
+def succeeds(*argv: str | Path) -> str:
     status, output = run(*argv)
     assert status == 0, output
     return output

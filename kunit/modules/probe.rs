@@ -1,0 +1,224 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Checks of the safe API that need the stock kernel's speed, its namespaces, or a module to unload.
+//! `scripts/tests/conn/conn-probe` picks one with the parameter, and loading fails if that does.
+
+mod busy_peer;
+
+use core::{
+    mem,
+    net::{Ipv4Addr, SocketAddr},
+};
+use kernel::{
+    sizes::SZ_1M,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+    time::Delta,
+    workqueue,
+};
+use rdma_rw_rs::{conn::*, prelude::*};
+
+module! {
+    type: Probe,
+    name: "rdma_conn_probe",
+    description: "Checks of the safe API of rdma_rw_rs",
+    license: "GPL v2",
+    params: {
+        check: u8 {
+            default: 0,
+            description: "Which check to run",
+        },
+    },
+}
+
+const TIMEOUT: Delta = Delta::from_secs(120);
+const RXE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const SIW: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+/// Only the namespace that the module is loaded from has this address.
+const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
+
+fn require(condition: bool) -> Result {
+    condition.then_some(()).ok_or(EBADMSG)
+}
+
+fn small() -> Config<'static> {
+    let mut config = Config::default();
+    (config.receives, config.transfer_mrs) = (1, 0..=1);
+    config
+}
+
+fn pair(address: Ipv4Addr, adapt: impl Fn(&mut Config<'_>, &Limits)) -> Result<[Connection; 2]> {
+    let listener = Listener::bind((address, 0).into())?;
+    let (endpoint, mut config) = (Endpoint::resolve(listener.address(), TIMEOUT)?, small());
+    adapt(&mut config, endpoint.limits());
+    let connecting = endpoint.connect(&config)?;
+    let passive = listener.accept(&config, TIMEOUT)?;
+    Ok([connecting.established(TIMEOUT)?, passive])
+}
+
+fn expose([owner, peer]: &[Connection; 2], buffer: Buffer) -> Result<Registration> {
+    let registration = owner.register(buffer, Access::Read, TIMEOUT)?;
+    owner.send(b"keys", TIMEOUT)?;
+    peer.receive(TIMEOUT)?;
+    Ok(registration)
+}
+
+/// Runs `work` in `count` threads of the initial namespace, and fails if any of them does.
+fn in_threads(count: u32, work: impl Fn() -> Result + Send + Sync + 'static) -> Result {
+    let shared = Arc::new((work, Atomic::new(0i32)), GFP_KERNEL)?;
+    let spawned = (0..count).try_for_each(|_| {
+        let shared = shared.clone();
+        workqueue::system_long().try_spawn(GFP_KERNEL, move || {
+            if let Err(error) = shared.0() {
+                shared.1.store(error.to_errno(), Relaxed);
+            }
+        })
+    });
+    // SAFETY: The queue is the system's. This waits until the closures have left the module.
+    unsafe { kernel::bindings::__flush_workqueue(kernel::bindings::system_long_wq) };
+    spawned?;
+    kernel::error::to_result(shared.1.load(Relaxed))
+}
+
+/// Each of these needs a table that is larger than kmalloc's largest block.
+fn large_sizes() -> Result {
+    let mut buffer = Buffer::new(513 * SZ_1M)?;
+    buffer.append(&mut Buffer::from_slice(b"end")?)?;
+    let ends = pair(SIW, |config, limits| {
+        config.registration_mrs = 0..=514;
+        config.send_queue = limits.send_queue - 2 * 514;
+    })?;
+    let registration = expose(&ends, buffer)?;
+    let last = *registration.regions().last().ok_or(EINVAL)?;
+    let end = ends[1].read(last, TIMEOUT)?.wait(TIMEOUT)?;
+    require(end.chunks().flatten().eq(b"end"))?;
+    require(registration.invalidate().wait(TIMEOUT)?.len() == 513 * SZ_1M + 3)
+}
+
+/// The script checks the counters.
+fn crowded_reads() -> Result {
+    let ends = pair(SIW, |config, _| config.send_queue = 5)?;
+    let registration = expose(&ends, Buffer::new(4096)?)?;
+    let (region, ends) = (registration.regions()[0], Arc::new(ends, GFP_KERNEL)?);
+    in_threads(100, move || {
+        Ok(ends[1].read(region, TIMEOUT)?.wait(TIMEOUT).map(drop)?)
+    })
+}
+
+/// Sends back whatever it gets. One that `begins` sends the first message.
+struct Echo {
+    begins: bool,
+}
+
+static ECHOES: Atomic<u64> = Atomic::new(0);
+
+impl Protocol for Echo {
+    type Op = ();
+
+    fn established(&mut self, queue: &Queue<()>, _: &[u8]) {
+        if self.begins {
+            let _ = queue.post(Batch::new(()).send(b"again"));
+        }
+    }
+
+    fn received(&mut self, queue: &Queue<()>, message: Received<'_>) {
+        if ECHOES.fetch_add(1, Relaxed) == 100 {
+            pr_info!("busy\n");
+        }
+        let _ = queue.post(Batch::new(()).send(&message));
+    }
+
+    fn done(&mut self, _: &Queue<()>, (): (), _: Buffer, _: Result) {}
+
+    fn closed(&mut self, _: &Queue<()>, _: &Ending) {
+        pr_info!("closed\n");
+    }
+}
+
+fn echo_config() -> Config<'static> {
+    let mut config = small();
+    config.receives = 16;
+    config
+}
+
+fn peers_that_gave_up() -> Result {
+    let listener = Listener::bind((SIW, 0).into())?;
+    let mut clients = KVec::new();
+    for _ in 0..130 {
+        let endpoint = Endpoint::resolve(listener.address(), TIMEOUT)?;
+        clients.push(
+            endpoint.attach(&small(), Echo { begins: false })?,
+            GFP_KERNEL,
+        )?;
+    }
+    // Each waits for siw's time-out, so they do that together.
+    clients.into_iter().for_each(Client::stop);
+    let mut config = small();
+    config.private_data = b"alive";
+    let connecting = Endpoint::resolve(listener.address(), TIMEOUT)?.connect(&config)?;
+    // The one that is alive has only siw's time-out, which accepting all the others could outlast.
+    for _ in 0..120 {
+        listener.next(TIMEOUT)?;
+    }
+    // siw may not have seen the last ones go yet.
+    while listener.accept(&small(), TIMEOUT)?.private_data() != b"alive" {}
+    connecting.established(TIMEOUT).map(drop)
+}
+
+fn another_namespace() -> Result {
+    let first = pair(ELSEWHERE, |_, _| {})?;
+    let namespace = first[0].path().namespace.clone();
+    in_threads(1, move || {
+        let address = SocketAddr::from((ELSEWHERE, 0));
+        require(Listener::bind(address).is_err() && Namespace::current()? != namespace)?;
+        let listener = Listener::bind_in(&namespace, address)?;
+        let endpoint = Endpoint::resolve_in(&namespace, None, listener.address(), TIMEOUT)?;
+        let connecting = endpoint.connect(&small())?;
+        let passive = listener.accept(&small(), TIMEOUT)?;
+        connecting.established(TIMEOUT)?;
+        require(passive.path().namespace == namespace)
+    })
+}
+
+/// A server and its clients that keep each other busy.
+fn echoes() -> Result<(Server, [Client<()>; 2])> {
+    let server = Server::start((Ipv4Addr::UNSPECIFIED, 0).into(), |request| {
+        let _ = request.accept(&echo_config(), Echo { begins: false });
+    })?;
+    let client = |address: Ipv4Addr| {
+        let endpoint = Endpoint::resolve((address, server.address().port()).into(), TIMEOUT)?;
+        endpoint.attach(&echo_config(), Echo { begins: true })
+    };
+    let clients = [client(RXE)?, client(SIW)?];
+    Ok((server, clients))
+}
+
+struct Probe {
+    _kept: Option<(Server, [Client<()>; 2])>,
+}
+
+impl kernel::Module for Probe {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        match module_parameters::check.value() {
+            1 => large_sizes()?,
+            2 => crowded_reads()?,
+            3 => peers_that_gave_up()?,
+            4 => another_namespace()?,
+            5 => return echoes().map(|kept| Self { _kept: Some(kept) }),
+            6 => mem::forget(echoes()?),
+            7 => {
+                mem::forget(echoes()?);
+                return Err(ECANCELED);
+            }
+            8 => busy_peer::holds_off_no_timer()?,
+            9 => busy_peer::holds_off_no_growth()?,
+            10 => busy_peer::holds_off_no_invalidation()?,
+            11 => busy_peer::outcomes_hold_off_no_message()?,
+            12 => busy_peer::is_not_heard_after_disconnect()?,
+            _ => return Err(EINVAL),
+        }
+        Ok(Self { _kept: None })
+    }
+}
