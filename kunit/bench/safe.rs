@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The cost of the safe API on the device of `loopback.c`, which `verbs.c` has created.
+//! The cost of the safe API on the loopback of `null_device.c`, which `verbs.c` has created.
 
 #![forbid(unsafe_code)]
 

@@ -11,7 +11,7 @@
 #include <linux/platform_device.h>
 #include <rdma/rdma_cm.h>
 
-#include "loopback.h"
+#include "null_device.h"
 
 #define MESSAGE 64
 #define RING 16
@@ -273,7 +273,7 @@ static int run(void)
 	if (dma_set_mask(&platform->dev, U64_MAX))
 		return -EIO;
 	sg_init_one(&page, bytes, SZ_4K);
-	device = loopback_create(netdev, &platform->dev);
+	device = null_device_create_loopback(netdev, &platform->dev);
 	return PTR_ERR_OR_ZERO(device) ?: connect_ends() ?:
 	       measure("message", messages, IN_FLIGHT) ?: measure("round-trip", round_trip, 1) ?:
 	       measure("registration", registration, 1) ?: measure("read", read_page, 1);
