@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Changes to the kernel's own modules, for faults that would keep a test from running.
 
-docs/safety.md lists the faults.
+docs/other-faults.md lists the faults.
 """
 
 from dataclasses import dataclass
