@@ -12,7 +12,7 @@ use crate::{
         rpc::{self, Credential},
     },
 };
-use core::{net::SocketAddr, str};
+use core::{mem::offset_of, net::SocketAddr, str};
 use kernel::{
     fs::{File, Kiocb},
     ioctl::{_IO, _IOR, _IOW, _IOWR},
@@ -25,7 +25,6 @@ use kernel::{
 use rdma_rw_rs::{capability::Capability, prelude::*};
 
 const MAGIC: u32 = 0xf7;
-const CONNECT: u32 = _IOW::<Connect>(MAGIC, 1);
 const OPEN: u32 = _IOWR::<Entry>(MAGIC, 2);
 const LIST: u32 = _IO(MAGIC, 3);
 const CREATE: u32 = _IOW::<Entry>(MAGIC, 4);
@@ -33,7 +32,10 @@ const PUBLISH: u32 = _IOW::<Entry>(MAGIC, 5);
 const DISCARD: u32 = _IO(MAGIC, 6);
 const STATISTICS: u32 = _IOR::<Statistics>(MAGIC, 7);
 const ROUND_TRIP: u32 = _IOWR::<RoundTrip>(MAGIC, 8);
-const CONNECT_WITH_GROUPS: u32 = _IOW::<ConnectWithGroups>(MAGIC, 9);
+const CONNECT: u32 = _IOW::<Connect>(MAGIC, 9);
+
+/// Under number 1 a [`Connect`] ends before its groups. The `frwr` of 0.2 sends that if it has none.
+const GROUPS_AT: usize = offset_of!(Connect, groups);
 
 const MAX_REQUESTS: u32 = 128;
 
@@ -52,12 +54,6 @@ struct Connect {
     requests: u32,
     mr_depth: u32,
     timeout_ms: u32,
-}
-
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct ConnectWithGroups {
-    connect: Connect,
     groups: [u32; rpc::MAX_GROUPS],
     group_count: u32,
     reserved: u32,
@@ -80,8 +76,12 @@ struct RoundTrip {
 }
 
 impl Connect {
-    fn session(&self, groups: &[u32]) -> Result<KBox<Session>> {
+    fn session(&self) -> Result<KBox<Session>> {
         let handle = self.handle.get(..self.handle_len as usize).ok_or(EINVAL)?;
+        let groups = self.groups.get(..self.group_count as usize).ok_or(EINVAL)?;
+        if self.reserved != 0 {
+            return Err(EINVAL);
+        }
         if !(1..=MAX_REQUESTS).contains(&self.requests) || self.mr_depth.min(self.timeout_ms) == 0 {
             return Err(EINVAL);
         }
@@ -95,15 +95,6 @@ impl Connect {
         };
         let session = Session::connect(settings, nfs::Handle::new(handle)?);
         KBox::init(session, GFP_KERNEL_ACCOUNT)
-    }
-}
-
-impl ConnectWithGroups {
-    fn session(&self) -> Result<KBox<Session>> {
-        match self.groups.get(..self.group_count as usize) {
-            Some(groups) if self.reserved == 0 => self.connect.session(groups),
-            _ => Err(EINVAL),
-        }
     }
 }
 
@@ -128,9 +119,14 @@ fn parse_address(address: &Address) -> Result<SocketAddr> {
 }
 
 fn copy_in<T: FromBytes + IntoBytes>(argument: UserPtr) -> Result<T> {
+    copy_start_in(argument, size_of::<T>())
+}
+
+/// Copies `size` bytes, and leaves the rest zero.
+fn copy_start_in<T: FromBytes + IntoBytes>(argument: UserPtr, size: usize) -> Result<T> {
     let mut value = T::new_zeroed();
-    let mut reader = UserSlice::new(argument, size_of::<T>()).reader();
-    reader.read_slice(value.as_mut_bytes())?;
+    let start = value.as_mut_bytes().get_mut(..size).ok_or(EINVAL)?;
+    UserSlice::new(argument, size).reader().read_slice(start)?;
     Ok(value)
 }
 
@@ -167,22 +163,20 @@ impl Control {
         self.with_slot(|slot| step(slot.as_mut().ok_or(ENOTCONN)?))
     }
 
-    fn connect(&self, start: impl FnOnce() -> Result<KBox<Session>>) -> Result {
+    fn connect(&self, argument: UserPtr, size: usize) -> Result {
         self.with_slot(|slot| {
             if slot.is_some() {
                 return Err(EISCONN);
             }
-            *slot = Some(start()?);
+            *slot = Some(copy_start_in::<Connect>(argument, size)?.session()?);
             Ok(())
         })
     }
 
     fn command(&self, command: u32, argument: UserPtr) -> Result {
         match command {
-            CONNECT => self.connect(|| copy_in::<Connect>(argument)?.session(&[])),
-            CONNECT_WITH_GROUPS => {
-                self.connect(|| copy_in::<ConnectWithGroups>(argument)?.session())
-            }
+            CONNECT => self.connect(argument, size_of::<Connect>()),
+            _ if command == _IOW::<[u8; GROUPS_AT]>(MAGIC, 1) => self.connect(argument, GROUPS_AT),
             OPEN => self.with_session(|session| {
                 let mut entry: Entry = copy_in(argument)?;
                 let attributes = session.open(entry.name()?)?;

@@ -73,8 +73,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--c", action="store_true", help="modprobe gives the original consumers")
     add("--iommu", action="store_true", help="add an IOMMU, and PCI functions behind it")
     add("--smb-direct", action="store_true", help="build SMB with SMB Direct, if not yet built")
-    add("--patch-siw", "--mend-siw", action="store_true",
-        help="a siw without its two bugs in flushing")  # fmt: skip
+    add("--patch-siw", action="store_true", help="a siw without its two bugs in flushing")
     add("--append", action="append", default=[], metavar="PARAMETERS",
         help="more for the kernel's command line; it overrides the rig's own")  # fmt: skip
     add("--with", type=archive.package_name, action="append", default=[], dest="packages",

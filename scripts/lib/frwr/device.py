@@ -19,8 +19,7 @@ STATISTICS = """connections calls most_in_flight most_mrs registered invalidated
     invalidated_by_server""".split()
 
 _IN, _OUT = 1, 2
-_CONNECT = struct.Struct("=64s64sQ6I")
-_GROUPS = struct.Struct(f"={MAX_GROUPS + 2}I")
+_CONNECT = struct.Struct(f"=64s64sQ6I{MAX_GROUPS}III")
 _ENTRY = struct.Struct("=256sQII")
 _STATISTICS = struct.Struct(f"={len(STATISTICS)}Q")
 _ROUND_TRIP = struct.Struct("=64s4Q")
@@ -73,12 +72,10 @@ class Session(io.FileIO):
         self, address: str, port: int, handle: bytes, requests: int, mr_depth: int, seconds: int
     ) -> None:
         numbers = len(handle), os.geteuid(), os.getegid(), requests, mr_depth, seconds * 1000
-        argument = _CONNECT.pack(_socket_address(address, port), handle, self._nonce, *numbers)
-        if groups := [group for group in os.getgroups() if group != os.getegid()][:MAX_GROUPS]:
-            unused = [0] * (MAX_GROUPS - len(groups))
-            self.command(9, _IN, argument + _GROUPS.pack(*groups, *unused, len(groups), 0))
-        else:
-            self.command(1, _IN, argument)
+        groups = [group for group in os.getgroups() if group != os.getegid()][:MAX_GROUPS]
+        unused = [0] * (MAX_GROUPS - len(groups))
+        fields = _socket_address(address, port), handle, self._nonce, *numbers, *groups, *unused
+        self.command(9, _IN, _CONNECT.pack(*fields, len(groups), 0))
 
     def open(self, name: str) -> tuple[int, int]:
         """Starts a download, and returns the file's size and mode."""

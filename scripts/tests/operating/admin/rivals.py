@@ -145,6 +145,17 @@ def follows_a_stored_choice():
     expect(stored, {"nvmet-rdma": "", "nvme-rdma": "", "ib_srpt": "", "notes": "mine"})
 
 
+def replaces_an_earlier_releases_copy():
+    """That release bound fewer calls."""
+    succeeds(TOOL, "bind", "nvmet-rdma")
+    path = copy("nvmet-rdma")
+    succeeds("objcopy", "--redefine-sym=rs_rdma_create_qp=rdma_create_qp", path)
+    assert "rs_rdma_create_qp" not in succeeds("nm", path)
+    succeeds(TOOL, "refresh")
+    expect_bound("nvmet-rdma")
+    expect([each.name for each in CHOSEN.iterdir()], ["nvmet-rdma"])
+
+
 def passes_over_what_is_no_kernel():
     backup, alias, gone = (RUNNING.with_name(name) for name in ("backup", "98.0", "97.0"))
     shutil.copytree(RUNNING, backup, symlinks=True)
@@ -182,4 +193,5 @@ def checks():
     scenario("a library that lacks an export", refuses_an_older_library)
     scenario("a library in memory that lacks an export", refuses_an_older_library_in_memory)
     scenario("a stored choice is followed, and stays as it was", follows_a_stored_choice)
+    scenario("refresh replaces an earlier release's copy", replaces_an_earlier_releases_copy)
     scenario("a backup, a link and a removed kernel", passes_over_what_is_no_kernel)
