@@ -1,5 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The parts of scripts/frwr."""
+"""The parts of scripts/frwr.
+
+Imports take most of a small copy's time. So nothing here loads argparse, re or typing, and the
+modules that need a name from typing define TYPE_CHECKING themselves.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping

@@ -4,7 +4,6 @@
 import contextlib
 import errno
 import os
-import re
 import stat
 from collections.abc import Iterator
 
@@ -32,15 +31,15 @@ def mode_for(status: os.stat_result) -> int:
     return 0o644 & ~mask
 
 
-def _descriptor_link(path: str) -> re.Match[str] | None:
+def _descriptor_link(path: str) -> tuple[str, int] | None:
     """The process and the number, if `path` leads through /proc/PID/fd, as /dev/stdout does."""
     for _ in range(_MAX_LINKS):
         if not os.path.islink(path):
             break
         directory, name = os.path.split(path)
-        place = f"{os.path.realpath(directory)}/{name}"
-        if found := re.fullmatch(r"/proc/(\d+)(?:/task/\d+)?/fd/(\d+)", place):
-            return found
+        match os.path.realpath(directory).split("/"):
+            case ["", "proc", process, "fd"] | ["", "proc", process, "task", _, "fd"]:
+                return process, int(name)
         path = os.path.join(directory, os.readlink(path))
     return None
 
@@ -69,8 +68,8 @@ class Target:
             if not (self._old or os.path.isdir(os.path.dirname(self.name) or ".")):
                 raise _error(errno.ENOENT)
             self._path = os.path.realpath(self.name)
-            ours = link and link[1] == os.readlink("/proc/self")
-        self._descriptor = int(link[2]) if link and ours else -1
+            ours = link and link[0] == os.readlink("/proc/self")
+        self._descriptor = link[1] if link and ours else -1
         if link:
             # Whoever opened it may have written to it, and may go on.
             self._flags = os.O_WRONLY | os.O_APPEND

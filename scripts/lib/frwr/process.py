@@ -1,12 +1,17 @@
 # SPDX-License-Identifier: GPL-2.0
 """Starts and ends the process as a Unix command should, whatever its streams and signals."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 

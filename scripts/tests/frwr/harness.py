@@ -5,12 +5,12 @@ import contextlib
 import io
 import os
 import random
-import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from lib.frwr import device, mount, process
+from lib.frwr import commands, device, mount, process
+from lib.frwr.terminal import Progress
 from support.tap import expect
 
 MIB = 1 << 20
@@ -18,7 +18,6 @@ EXPORT = Path("/srv/export")
 RXE, SIW = "192.0.2.1", "192.0.2.2"
 # A prime length, so that no block of a file repeats at a multiple of a page.
 _NOISE = random.Random(1).randbytes(1_048_573)
-_tool = runpy.run_path("scripts/frwr")
 
 
 def data(size: int) -> bytes:
@@ -37,7 +36,7 @@ def fork(*argv: object, first: Callable[[], object] = lambda: None) -> int:
     try:
         first()
         sys.argv[1:] = map(str, argv)
-        process.run(_tool["main"])
+        process.run(commands.main)
     finally:
         os._exit(99)
 
@@ -53,10 +52,7 @@ def run(argv: tuple[object, ...], stderr: str | None = None) -> tuple[object, st
         stack.enter_context(contextlib.redirect_stdout(out))
         terminal = stack.enter_context(open(stderr, "w")) if stderr else None
         stack.enter_context(contextlib.redirect_stderr(terminal or err))
-        try:
-            status = _tool["main"]([str(word) for word in argv])
-        except SystemExit as usage:
-            status = usage.code
+        status = commands.main([str(word) for word in argv])
     out.seek(0)
     return status, out.read(), err.getvalue()
 
@@ -65,12 +61,12 @@ def frwr(
     *argv: object, stderr: str | None = None, progress: Callable[..., None] | None = None
 ) -> str:
     """Returns what a successful command prints. `progress` runs after each block of a copy."""
-    usual = _tool["Progress"].add
-    _tool["Progress"].add = progress or usual
+    usual = Progress.add
+    Progress.add = progress or usual
     try:
         status, out, err = run(argv, stderr)
     finally:
-        _tool["Progress"].add = usual
+        Progress.add = usual
     expect((status, err), (0, ""))
     return out
 

@@ -9,11 +9,12 @@ import struct
 import subprocess
 from pathlib import Path
 
+from lib.frwr import mount
 from lib.frwr.terminal import Progress
 from support.guest import shell, wait_until
 from support.tap import check, expect
 
-from .harness import EXPORT, MIB, SIW, data, fork, frwr, session, status_of
+from .harness import EXPORT, MIB, SIW, data, fork, frwr, run, session, status_of
 
 HERE = f"{SIW}:{EXPORT}"
 SAID = Path("/tmp/said")
@@ -184,6 +185,41 @@ def sends_supplementary_groups():
     path.unlink()
 
 
+def connects_without_groups():
+    """As the frwr of 0.2 does."""
+    with session() as client:
+        send = client.command
+        client.command = lambda _, direction, argument: send(1, direction, argument[:160])
+        client.connect(SIW, 20049, mount.directory_handle(SIW, str(EXPORT), 60), 1, 1, 60)
+        client.command = send
+        expect(client.open("small")[0], len("small\n"))
+
+
+def imports_little():
+    argv = ["env", "PYTHONPROFILEIMPORTTIME=1", "scripts/frwr", "get", f"{HERE}/small", "-"]
+    done = subprocess.run(argv, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert done.stdout == "small\n" and "lib.frwr.device" in imported, done
+    dear = "argparse dataclasses encodings.idna locale pathlib re shutil site subprocess typing"
+    expect(imported & set(dear.split()), set())
+
+
+def reads_its_command_line():
+    expect(frwr("get", "--requests=2", f"{HERE}/small", "--time", 9, "--", "/tmp/-x"), "")
+    for argv in (["--help"], ["put", "-h"]):
+        assert "--mr-depth N" in frwr(*argv)
+    for text, *argv in [
+        ("one of put, get",),
+        ("one of put, get", "copy", "a", "b"),
+        ("wrong arguments for get", "get", f"{HERE}/small"),
+        ("wrong arguments for roundtrip", "roundtrip", SIW, "--port", 1),
+        ("129 is not a number from 1 to 128", "ls", HERE, "--requests", 129),
+        ("--fast is not an option", "ls", HERE, "--fast"),
+    ]:
+        status, out, err = run(tuple(argv))
+        assert (status, out) == (2, "") and text in err and "usage: frwr" in err, (status, err)
+
+
 def checks():
     (EXPORT / "small").write_text("small\n")
     for target in ("-", "/dev/stdout", "/proc/{pid}/fd/{fd}"):
@@ -201,3 +237,6 @@ def checks():
     check("a capability counts, and not the user", asks_for_a_capability)
     check("buffers are charged to the caller", charges_the_callers_cgroup)
     check("supplementary groups", sends_supplementary_groups)
+    check("ioctl 1 connects, with the start of the structure", connects_without_groups)
+    check("a get imports nothing dear", imports_little)
+    check("options, help and bad usage", reads_its_command_line)
