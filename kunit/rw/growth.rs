@@ -176,6 +176,7 @@ mod tests {
         if !forced() {
             let profile = Profile {
                 max_qp_wr: longest,
+                sizes_wqes: false,
                 ..Profile::MLX5
             };
             ensure_eq!(send_queue(profile, growing(0x5555_5556))?, longest);

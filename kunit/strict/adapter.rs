@@ -20,14 +20,19 @@ use crate::{
     Counts, Fault, Profile, Rule, Timing,
 };
 
+mod copy;
 pub(crate) mod cq;
+mod events;
 mod execute;
 pub(crate) mod keys;
 mod late;
 pub(crate) mod layout;
+pub(crate) mod port;
 pub(crate) mod qp;
 mod queues;
+pub(crate) mod receive;
 pub(crate) mod request;
+pub(crate) mod retry;
 mod ring;
 pub(crate) mod signature;
 mod table;
@@ -36,11 +41,17 @@ use table::Table;
 
 pub(crate) const MAX_QPS: u32 = 256;
 pub(crate) const MAX_CQS: u32 = 512;
+pub(crate) const MAX_SRQS: u32 = 64;
 pub(crate) const MAX_CQES: u32 = 1 << 18;
 pub(crate) const MAX_READ_DEPTH: u32 = 16;
 
 const RUN: u64 = 0;
 const TICK: u64 = 1;
+const RETRY: u64 = 2;
+const EVENTS: u64 = 3;
+
+/// How often a WR that waits for its peer looks again.
+const RETRY_MILLISECONDS: u32 = 4;
 
 #[pin_data]
 pub(crate) struct Adapter {
@@ -55,26 +66,44 @@ pub(crate) struct Adapter {
     run: Work<Self, RUN>,
     #[pin]
     tick: DelayedWork<Self, TICK>,
+    #[pin]
+    retry: DelayedWork<Self, RETRY>,
+    #[pin]
+    events: Work<Self, EVENTS>,
 }
 
 impl_has_work! { impl HasWork<Self, RUN> for Adapter { self.run } }
 impl_has_delayed_work! { impl HasDelayedWork<Self, TICK> for Adapter { self.tick } }
+impl_has_delayed_work! { impl HasDelayedWork<Self, RETRY> for Adapter { self.retry } }
+impl_has_work! { impl HasWork<Self, EVENTS> for Adapter { self.events } }
+
+/// The workers that a change of the state has left something to do.
+#[derive(Default)]
+struct Wakes {
+    /// There are WRs to execute, or connections to close.
+    run: bool,
+    retry: bool,
+    events: bool,
+}
 
 pub(crate) struct State {
     profile: Profile,
     pub(crate) keys: keys::Keys,
     pub(crate) qps: Table<qp::Qp>,
     pub(crate) cqs: Table<cq::Cq>,
+    pub(crate) srqs: Table<receive::Srq>,
+    pub(crate) port: port::Port,
     pub(crate) counts: Counts,
     pub(crate) countdowns: Countdowns,
     pub(crate) timing: Timing,
     pub(crate) last_violation: Option<Rule>,
     holds_completions: bool,
     late: Option<late::Late>,
-    /// Whether the worker has WRs to execute or connections to close.
-    needs_worker: bool,
+    wakes: Wakes,
     /// Every byte passes through here, as through an adapter's packet buffer.
     packet: KVec<u8>,
+    /// A datagram with its header, or the inline data of one WR.
+    message: KVec<u8>,
 }
 
 impl Adapter {
@@ -87,14 +116,17 @@ impl Adapter {
             keys: keys::Keys::new(profile.max_mr)?,
             qps: Table::new(MAX_QPS)?,
             cqs: Table::new(MAX_CQS)?,
+            srqs: Table::new(MAX_SRQS)?,
+            port: port::Port::new(),
             counts: Counts::default(),
             countdowns: Countdowns::default(),
             timing: Timing::default(),
             last_violation: None,
             holds_completions: false,
             late: None,
-            needs_worker: false,
+            wakes: Wakes::default(),
             packet: KVec::from_elem(0, 4096, GFP_KERNEL)?,
+            message: KVec::from_elem(0, port::GRH + port::MTU, GFP_KERNEL)?,
         };
         let adapter = pin_init!(Self {
             profile: *profile,
@@ -103,6 +135,8 @@ impl Adapter {
             cm <- new_mutex!(cm::Manager::default()),
             run <- new_work!("rdma_strict::run"),
             tick <- new_delayed_work!("rdma_strict::tick"),
+            retry <- new_delayed_work!("rdma_strict::retry"),
+            events <- new_work!("rdma_strict::events"),
         });
         Arc::pin_init(adapter, GFP_KERNEL)
     }
@@ -112,14 +146,25 @@ impl Adapter {
         self.state.lock()
     }
 
-    /// Changes the state, and wakes the worker if that left it something to do.
+    /// Changes the state, and wakes the workers that this left something to do.
     pub(crate) fn update<T>(self: ArcBorrow<'_, Self>, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let result = change(&mut state);
-        if core::mem::take(&mut state.needs_worker) {
-            drop(state);
-            // It fails only if the work is already queued.
-            let _ = workqueue::system_highpri().enqueue::<_, RUN>(Arc::from(self));
+        // Each fails only if the work is already queued. The lock is held, so that none is queued
+        // for a QP after its destruction.
+        let (wakes, queue) = (
+            core::mem::take(&mut state.wakes),
+            workqueue::system_highpri(),
+        );
+        if wakes.run {
+            let _ = queue.enqueue::<_, RUN>(Arc::from(self));
+        }
+        if wakes.retry {
+            let delay = kernel::time::msecs_to_jiffies(RETRY_MILLISECONDS);
+            let _ = queue.enqueue_delayed::<_, RETRY>(Arc::from(self), delay);
+        }
+        if wakes.events {
+            let _ = queue.enqueue::<_, EVENTS>(Arc::from(self));
         }
         result
     }
@@ -133,22 +178,27 @@ impl Adapter {
 
     /// Waits for the workers, once no consumer is left to wake them.
     pub(crate) fn quiesce(&self) {
-        // SAFETY: Both are initialised, and the first is the `work` of a `delayed_work`, at
+        // SAFETY: All are initialised, and the first two are the `work` of a `delayed_work`, at
         // offset zero.
         unsafe {
             let tick = Work::raw_get(DelayedWork::raw_as_work(&self.tick));
             bindings::flush_delayed_work(tick.cast());
+            let retry = Work::raw_get(DelayedWork::raw_as_work(&self.retry));
+            bindings::flush_delayed_work(retry.cast());
             bindings::flush_work(Work::raw_get(&self.run));
+            bindings::flush_work(Work::raw_get(&self.events));
         }
     }
 
     pub(crate) fn counts(&self) -> Counts {
-        let state = self.lock();
+        let mut state = self.lock();
         let mut counts = state.counts;
-        counts.qps = state.qps.iter().count() as u64;
+        counts.qps = state.qps.iter().filter(|qp| !qp.attributes.is_gsi).count() as u64;
+        counts.srqs = state.srqs.iter().count() as u64;
         counts.cqs = state.cqs.iter().count() as u64;
         state.keys.count(&mut counts);
         self.bus.count(&mut counts);
+        counts.mappings = counts.mappings.saturating_sub(state.gsi_buffers());
         counts
     }
 }
@@ -157,8 +207,33 @@ impl WorkItem<RUN> for Adapter {
     type Pointer = Arc<Self>;
 
     fn run(this: Arc<Self>) {
-        this.lock().run_all(&this.bus);
+        this.as_arc_borrow().update(|state| {
+            state.run_all(&this.bus);
+            // What that broke is closed next.
+            state.wakes.run = false;
+        });
         this.cm.lock().close_broken(this.as_arc_borrow());
+    }
+}
+
+impl WorkItem<RETRY> for Adapter {
+    type Pointer = Arc<Self>;
+
+    fn run(this: Arc<Self>) {
+        <Self as WorkItem<RUN>>::run(this);
+    }
+}
+
+impl WorkItem<EVENTS> for Adapter {
+    type Pointer = Arc<Self>;
+
+    fn run(this: Arc<Self>) {
+        // The lock is not held while a handler runs.
+        let next = || this.lock().begin_event();
+        while let Some(event) = next() {
+            event.report();
+            this.lock().end_event(event);
+        }
     }
 }
 
@@ -181,7 +256,7 @@ impl State {
     pub(crate) fn refuse(&mut self, rule: Rule) -> Error {
         self.record(rule);
         match rule {
-            Rule::SendQueueFull | Rule::ReceiveQueueFull => ENOMEM,
+            Rule::SendQueueFull | Rule::ReceiveQueueFull | Rule::InlineLength => ENOMEM,
             Rule::MrBusy => EBUSY,
             _ => EINVAL,
         }

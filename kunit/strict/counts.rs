@@ -5,9 +5,9 @@
 /// A snapshot of a device's counters. The WR counts are of those executed with success.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
-    /// SEND and SEND_WITH_INV.
+    /// SEND on a connection, also with an invalidation or immediate data.
     pub sends: u64,
-    /// RDMA WRITE.
+    /// RDMA WRITE, also with immediate data.
     pub writes: u64,
     /// RDMA READ and READ_WITH_INV.
     pub reads: u64,
@@ -33,6 +33,17 @@ pub struct Counts {
     pub early_completions: u64,
     /// Connections that rdma_cm made.
     pub connections: u64,
+    /// Datagrams that reached the GSI QP, such as the IB CM's messages.
+    pub datagrams: u64,
+    /// Those that did not, for want of a link, a GID or a receive.
+    pub lost_datagrams: u64,
+    /// Messages that found no receive at their first try, on RoCE.
+    pub rnr_naks: u64,
+    /// Asynchronous events of QPs that were reported.
+    pub events: u64,
+    /// MRs that a completion handler allocated on its CQ's worker. On an adapter, every QP of that
+    /// CQ then waits for a firmware command.
+    pub cq_worker_mrs: u64,
     /// Faults that struck.
     pub faults: u64,
     /// Times that a [`Rule`](crate::Rule) was broken.
@@ -42,8 +53,10 @@ pub struct Counts {
     pub pds: u64,
     /// CQs that exist.
     pub cqs: u64,
-    /// QPs that exist.
+    /// QPs that exist, apart from the GSI QP.
     pub qps: u64,
+    /// SRQs that exist.
+    pub srqs: u64,
     /// MRs that exist, apart from the PDs' own.
     pub mrs: u64,
     /// Those of `mrs` that are registered.
@@ -51,7 +64,8 @@ pub struct Counts {
     /// Those of `valid_mrs` that a peer may read or write.
     pub exposed_mrs: u64,
 
-    /// Ranges that are mapped for DMA. Virtual DMA has none, nor has direct DMA that needs no unmap.
+    /// Ranges that are mapped for DMA, apart from the GSI QP's receives. Virtual DMA has none, nor
+    /// has direct DMA that needs no unmap.
     pub mappings: u64,
     /// Ranges that were ever mapped.
     pub maps: u64,
@@ -77,8 +91,8 @@ impl Counts {
         named!(
             sends writes reads registrations local_invalidations remote_invalidations
             read_invalidations stale_invalidate_rkeys mr_overflows sges bytes flushed
-            early_completions connections faults violations pds cqs qps mrs valid_mrs exposed_mrs
-            mappings maps unmaps stray_unmaps
+            early_completions connections datagrams lost_datagrams rnr_naks events cq_worker_mrs
+            faults violations pds cqs qps srqs mrs valid_mrs exposed_mrs mappings maps unmaps stray_unmaps
         )
     }
 }

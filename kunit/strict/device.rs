@@ -36,14 +36,15 @@ impl Device {
         Self::register(profile, dma, None)
     }
 
-    /// Creates an iWARP device that rdma_cm reaches through the addresses of `netdev`.
+    /// Creates a device that rdma_cm reaches through the addresses of `netdev`.
     ///
     /// The netdev cannot be deleted while the device exists.
     pub fn on_netdev(profile: &Profile, dma: Dma, netdev: &CStr) -> Result<Self> {
-        if !profile.is_iwarp() {
-            return Err(EPROTONOSUPPORT);
-        }
-        Self::register(profile, dma, Some(netdev))
+        let profile = Profile {
+            map_sleeps: false,
+            ..*profile
+        };
+        Self::register(&profile, dma, Some(netdev))
     }
 
     fn register(profile: &Profile, dma: Dma, netdev: Option<&CStr>) -> Result<Self> {
@@ -61,12 +62,17 @@ impl Device {
         driver.init(&adapter);
         if netdev.is_some() {
             driver.admit_clients();
-            cm::install(&mut driver.ib);
+            match profile.is_iwarp() {
+                true => cm::install(&mut driver.ib),
+                false => driver.admit_ib_cm(),
+            }
         }
-        if profile.is_iwarp() {
+        if netdev.is_some() || profile.is_iwarp() {
             // ib_core takes an iWARP port's state from a netdev, whether or not rdma_cm uses it.
             // SAFETY: The device is allocated and has its port count.
-            unsafe { bind(ib.as_ptr(), netdev.unwrap_or(c"lo")) }?;
+            let is_up = unsafe { bind(ib.as_ptr(), netdev.unwrap_or(c"lo")) }?;
+            // Only on RoCE does the model follow the link.
+            adapter.lock().port.is_up = is_up || profile.is_iwarp();
         }
         let (name, dma_device) = (c"strict%d".as_char_ptr(), adapter.bus.dma_device());
         // SAFETY: The device is set up. The adapter and its DMA device outlive the registration.
@@ -147,7 +153,14 @@ impl Device {
         self.adapter.lock().end_late_copy(&self.adapter.bus)
     }
 
-    /// Moves every QP to the error state, which ends every connection.
+    /// Fails every connected QP as a fault of the adapter would, and reports `IB_EVENT_QP_FATAL`.
+    pub fn fail_connections(&self) {
+        self.adapter
+            .as_arc_borrow()
+            .update(|state| state.fail_connections());
+    }
+
+    /// Moves every RC QP to the error state, which ends every connection.
     pub fn flush(&self) {
         self.adapter
             .as_arc_borrow()
@@ -172,10 +185,12 @@ impl Drop for Device {
     }
 }
 
+/// Tells whether the netdev's link is up.
+///
 /// # Safety
 ///
 /// `ib` must be an allocated device with a port.
-unsafe fn bind(ib: *mut bindings::ib_device, netdev: &CStr) -> Result {
+unsafe fn bind(ib: *mut bindings::ib_device, netdev: &CStr) -> Result<bool> {
     // SAFETY: The name is a C string.
     let netdev = unsafe { bindings::strict_netdev_get(netdev.as_char_ptr()) };
     if netdev.is_null() {
@@ -184,7 +199,8 @@ unsafe fn bind(ib: *mut bindings::ib_device, netdev: &CStr) -> Result {
     // SAFETY: Both are valid. ib_core takes a reference of its own before this one is dropped.
     unsafe {
         let status = bindings::ib_device_set_netdev(ib, netdev, verbs::PORT);
+        let is_up = bindings::strict_netdev_is_up(netdev);
         bindings::strict_netdev_put(netdev);
-        to_result(status)
+        to_result(status).map(|()| is_up)
     }
 }

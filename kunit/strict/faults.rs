@@ -5,7 +5,7 @@
 /// An operation that can be made to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    /// Creating a PD, CQ, QP or MR gives `ENOMEM`. A PD is two allocations, with its own MR.
+    /// Creating a PD, CQ, QP, SRQ or MR gives `ENOMEM`. A PD is two allocations, with its own MR.
     Allocation,
     /// Entering a physically contiguous range into the IOMMU gives `ENOMEM`. With direct DMA, a
     /// call that maps a range or a list finds no bounce buffer.
@@ -18,6 +18,8 @@ pub enum Fault {
     LocalInvalidation,
     /// `ib_modify_qp` gives `ENOMEM`, as mlx5's does without memory for its command.
     StateChange,
+    /// One bit of a READ or WRITE flips on the wire, and the WR succeeds.
+    Corruption,
     /// A send WR completes with `IB_WC_GENERAL_ERR`, without having taken effect.
     Execution,
 }

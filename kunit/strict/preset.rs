@@ -54,7 +54,7 @@ fn create(description: &str) -> Result<Device> {
     }
 }
 
-/// Takes `FAULT PASSES`, `FAULT off`, `pause`, `pause-reads` or `resume`.
+/// Takes `FAULT PASSES`, `FAULT off`, `pause`, `pause-reads`, `resume` or `fatal`.
 fn control(device: &Device, input: &mut UserSliceReader) -> Result {
     let mut buffer = [0; 32];
     let text = buffer.get_mut(..input.len()).ok_or(EINVAL)?;
@@ -63,6 +63,7 @@ fn control(device: &Device, input: &mut UserSliceReader) -> Result {
         "pause" => device.set_timing(Timing::Paused),
         "pause-reads" => device.set_timing(Timing::ReadsPaused),
         "resume" => device.set_timing(Timing::Deferred),
+        "fatal" => device.fail_connections(),
         fault => set_fault(device, fault)?,
     }
     Ok(())
@@ -75,6 +76,7 @@ fn set_fault(device: &Device, text: &str) -> Result {
         "dma-mapping" => Fault::DmaMapping,
         "mr-mapping" => Fault::MrMapping,
         "post" => Fault::Post,
+        "corruption" => Fault::Corruption,
         "execution" => Fault::Execution,
         _ => return Err(EINVAL),
     };

@@ -30,6 +30,12 @@ pub struct Profile {
     pub max_sgl_rd: u32,
     /// WRs in a queue.
     pub max_qp_wr: u32,
+    /// Whether a send queue has only the bytes of `max_qp_wr` WRs with one SGE, as with mlx5.
+    pub sizes_wqes: bool,
+    /// WRs in an SRQ; 0 for none.
+    pub max_srq_wr: u32,
+    /// Bytes of inline data in a WR, up to 4096.
+    pub max_inline_data: u32,
     /// Slots in the key table, up to 16384. Each PD takes one.
     pub max_mr: u32,
     /// Pages in an MR; 0 for an adapter without fast registration.
@@ -47,7 +53,8 @@ pub struct Profile {
     pub max_message: u32,
     /// The driver that it claims to be.
     pub driver_id: bindings::rdma_driver_id,
-    /// Whether `ib_map_mr_sg` needs a caller that may sleep, as with hns.
+    /// Whether `ib_map_mr_sg` needs a caller that may sleep, as with hns. A device on a netdev
+    /// waives this, since the NVMe host maps MRs where it cannot sleep.
     pub map_sleeps: bool,
     /// Posting a REG_MR of more pages than this byte-swaps the MR's page list, as cxgb4 does.
     pub swaps_page_lists_past: usize,
@@ -66,6 +73,9 @@ impl Profile {
         max_sge_rd: 30,
         max_sgl_rd: 3,
         max_qp_wr: 8192,
+        sizes_wqes: true,
+        max_srq_wr: 32767,
+        max_inline_data: 888,
         max_mr: 16384,
         mr_depth: 65536,
         integrity_mr_depth: 32768,
@@ -79,13 +89,16 @@ impl Profile {
         blames_chain_head: false,
     };
 
-    /// Like qedr with RoCE: `RDMA_MAX_SGE_PER_SQ_WQE`, and an eighth of `RDMA_MAX_TIDS` pages.
+    /// Like qedr with RoCE: `RDMA_MAX_SGE_PER_SQ_WQE`, `ROCE_REQ_MAX_INLINE_DATA_SIZE`, and an
+    /// eighth of `RDMA_MAX_TIDS` pages.
     pub const QEDR_ROCE: Self = Self {
         name: "qedr-roce",
         max_send_sge: 4,
         max_recv_sge: 4,
         max_sge_rd: 4,
         max_sgl_rd: 0,
+        sizes_wqes: false,
+        max_inline_data: 256,
         mr_depth: 16383,
         integrity_mr_depth: 0,
         sg_gaps: false,
@@ -96,7 +109,7 @@ impl Profile {
     pub const QEDR_IWARP: Self = Self {
         name: "qedr-iwarp",
         protocol: Protocol::Iwarp,
-        // rdma_cm reaches iWARP profiles, and the NVMe host maps MRs where it cannot sleep.
+        max_inline_data: 128,
         map_sleeps: false,
         ..Self::QEDR_ROCE
     };
@@ -107,6 +120,8 @@ impl Profile {
         max_send_sge: 17,
         max_recv_sge: 4,
         max_sge_rd: 1,
+        max_srq_wr: 0,
+        max_inline_data: 0,
         mr_depth: 32,
         ..Self::QEDR_IWARP
     };
@@ -118,7 +133,7 @@ impl Profile {
         ..Self::QEDR_ROCE
     };
 
-    /// iWARP without `IB_DEVICE_MEM_MGT_EXTENSIONS`, so that rdma_cm can reach such a device.
+    /// iWARP without `IB_DEVICE_MEM_MGT_EXTENSIONS`.
     pub const NO_FAST_REG_IWARP: Self = Self {
         name: "no-fast-reg-iwarp",
         protocol: Protocol::Iwarp,
@@ -149,6 +164,8 @@ impl Profile {
         name: "erdma",
         max_send_sge: 6,
         max_sge_rd: 1,
+        max_srq_wr: 0,
+        max_inline_data: 0,
         mr_depth: 512,
         driver_id: bindings::RDMA_DRIVER_ERDMA,
         blames_chain_head: true,

@@ -13,13 +13,21 @@ pub enum Rule {
     SgeCount,
     /// A message longer than the port allows.
     MessageSize,
+    /// More inline data than the QP was created for.
+    InlineLength,
+    /// Inline data whose address is not the CPU's.
+    InlineAddress,
     /// A post to a full send queue.
     SendQueueFull,
-    /// A post to a full receive queue.
+    /// A post to a full receive queue or SRQ.
     ReceiveQueueFull,
+    /// A receive posted to a QP that has an SRQ.
+    ReceiveBesideSrq,
+    /// Destroying a QP before polling the receives that it took from its SRQ.
+    SrqReceiveLost,
     /// A completion for a full CQ.
     CqOverrun,
-    /// A SEND for which no receive was posted.
+    /// A message that found no receive, for as long as its RNR retries lasted.
     NoReceive,
     /// A SEND longer than its receive.
     ReceiveLength,
@@ -32,7 +40,7 @@ pub enum Rule {
     KeyByte,
     /// An access to an MR that is not registered.
     MrFree,
-    /// An MR of another protection domain.
+    /// An MR or an address handle of another protection domain.
     Domain,
     /// An access that the MR does not allow.
     Access,

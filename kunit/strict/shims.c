@@ -5,6 +5,8 @@
 #include <linux/moduleparam.h>
 #include <linux/pci-p2pdma.h>
 #include <linux/swiotlb.h>
+#include <linux/uaccess.h>
+#include <rdma/ib_verbs.h>
 
 #include "shims.h"
 
@@ -23,6 +25,11 @@ bool strict_may_sleep(void)
 	return preemptible() && !rcu_preempt_depth();
 }
 
+bool strict_is_cq_worker(struct ib_cq *cq)
+{
+	return in_task() && current_work() == &cq->work;
+}
+
 struct net *strict_init_net(void)
 {
 	return &init_net;
@@ -38,6 +45,11 @@ void strict_netdev_put(struct net_device *netdev)
 	dev_put(netdev);
 }
 
+bool strict_netdev_is_up(struct net_device *netdev)
+{
+	return ib_get_curr_port_state(netdev) == IB_PORT_ACTIVE;
+}
+
 void strict_netdev_address(struct net_device *netdev, u8 *address, size_t size)
 {
 	memcpy_and_pad(address, size, netdev->dev_addr, netdev->addr_len, 0);
@@ -46,6 +58,11 @@ void strict_netdev_address(struct net_device *netdev, u8 *address, size_t size)
 bool strict_virt_addr_valid(u64 address)
 {
 	return virt_addr_valid((void *)(uintptr_t)address);
+}
+
+int strict_copy_from_kernel(void *to, u64 address, size_t size)
+{
+	return copy_from_kernel_nofault(to, (void *)(uintptr_t)address, size);
 }
 
 u64 strict_phys_to_virt(u64 address)

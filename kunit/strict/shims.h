@@ -10,15 +10,20 @@
 #include <linux/platform_device.h>
 #include <linux/tracepoint.h>
 
+struct ib_cq;
+
 const char *strict_devices_parameter(void);
 bool strict_may_sleep(void);
+bool strict_is_cq_worker(struct ib_cq *cq);
 
 struct net *strict_init_net(void);
 struct net_device *strict_netdev_get(const char *name);
 void strict_netdev_put(struct net_device *netdev);
+bool strict_netdev_is_up(struct net_device *netdev);
 void strict_netdev_address(struct net_device *netdev, u8 *address, size_t size);
 
 bool strict_virt_addr_valid(u64 address);
+int strict_copy_from_kernel(void *to, u64 address, size_t size);
 u64 strict_phys_to_virt(u64 address);
 
 struct platform_device *strict_platform_device_register(void);

@@ -9,7 +9,10 @@ use kernel::{
     error::from_result,
     page::PAGE_SIZE,
     sizes::SZ_4K,
-    sync::{Arc, ArcBorrow},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc, ArcBorrow,
+    },
 };
 use rdma_rw_rs::prelude::*;
 
@@ -17,9 +20,11 @@ use crate::{adapter::Adapter, bindings, Fault};
 
 mod cq;
 mod mr;
+mod port;
 mod post;
 mod qp;
 mod query;
+mod srq;
 
 pub(crate) use cq::CqPointer;
 pub(crate) use mr::mapped_entries;
@@ -48,6 +53,9 @@ pub(crate) unsafe fn adapter<'a>(ib: *mut bindings::ib_device) -> ArcBorrow<'a, 
 impl Driver {
     pub(crate) fn init(&mut self, adapter: &Arc<Adapter>) {
         self.adapter = Arc::as_ptr(adapter);
+        // nvmet and iSER tell devices apart by this.
+        static LAST_GUID: Atomic<u64> = Atomic::new(0x0200_0000_0000_0000);
+        self.ib.node_guid = LAST_GUID.fetch_add(1u64, Relaxed).to_be();
         self.ib.phys_port_cnt = 1;
         self.ib.num_comp_vectors = 1;
         self.ib.node_type = match adapter.profile.is_iwarp() {
@@ -62,6 +70,7 @@ impl Driver {
         query::install(ops);
         cq::install(ops);
         qp::install(ops);
+        srq::install(ops);
         post::install(ops);
         mr::install(ops, &adapter.profile);
     }
@@ -69,6 +78,11 @@ impl Driver {
     /// ib_core offers a device to its clients only if it has this operation.
     pub(crate) fn admit_clients(&mut self) {
         self.ib.ops.reg_user_mr = Some(reg_user_mr);
+    }
+
+    /// Gives a RoCE port what ib_core's MAD layer and the IB CM need.
+    pub(crate) fn admit_ib_cm(&mut self) {
+        port::install(&mut self.ib.ops);
     }
 }
 

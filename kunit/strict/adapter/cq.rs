@@ -21,11 +21,23 @@ pub(super) enum Queue {
     Receive,
 }
 
+/// What came with a message, beside its payload.
+#[derive(Clone, Copy)]
+pub(crate) enum Extra {
+    None,
+    Invalidated(u32),
+    Immediate(u32),
+    /// A datagram's IP header, which is at the start of the receive.
+    Header {
+        ipv4: bool,
+    },
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Success {
     pub(crate) opcode: bindings::ib_wc_opcode,
     pub(crate) length: u32,
-    pub(crate) invalidated: Option<u32>,
+    pub(crate) extra: Extra,
 }
 
 #[derive(Clone, Copy)]
@@ -62,8 +74,12 @@ impl Cq {
         }
     }
 
-    pub(super) fn forget(&mut self, qp: u32) {
+    /// Drops a QP's completions, and tells how many were of receives.
+    pub(super) fn forget(&mut self, qp: u32) -> u64 {
+        let is_lost = |it: &&Completion| it.qp == qp && it.queue == Queue::Receive;
+        let receives = self.completions.iter().filter(is_lost).count();
         self.completions.retain(|completion| completion.qp != qp);
+        receives as u64
     }
 
     /// `None` while the consumer has an interrupt to handle.
@@ -83,8 +99,8 @@ impl State {
     ) -> Result {
         let owner = self.qps.get(qp).ok_or(ENOENT)?;
         let cq = match queue {
-            Queue::Send => owner.send.cq,
-            Queue::Receive => owner.receive.cq,
+            Queue::Send => owner.attributes.send_cq,
+            Queue::Receive => owner.attributes.receive_cq,
         };
         let cq = self.cqs.get(cq).ok_or(ENOENT)?;
         let pushed = cq.completions.push(Completion {
@@ -107,11 +123,17 @@ impl State {
         }
         let completion = self.cqs.get(cq)?.completions.pop()?;
         let qp = self.qps.get(completion.qp)?;
+        let ib = qp.ib;
         match completion.queue {
             Queue::Send => qp.send.retired = completion.sequence,
-            Queue::Receive => qp.receive.retired = completion.sequence,
+            Queue::Receive => self.retire_receives(completion.qp, 1),
         }
-        Some((completion, qp.ib))
+        Some((completion, ib))
+    }
+
+    /// Whether the caller is a completion handler on ib_core's workqueue.
+    pub(crate) fn is_called_by_cq_worker(&self) -> bool {
+        self.cqs.iter().any(|cq| cq.ib.is_polled_by_caller())
     }
 
     /// Asks for an interrupt at the next completion. Tells whether some are already there.

@@ -5,51 +5,15 @@
 use kernel::prelude::*;
 
 use super::{
-    cq::{Queue, Success},
+    copy::{End, Failure, Outcome},
+    cq::{Extra, Queue, Success},
     keys::{self, LOCAL_READ, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE},
     qp::{Entry, Sequence},
+    receive::Receive,
     request::{total_length, Operation, Remote, Request, Sge},
     State,
 };
 use crate::{bindings, bus::Bus, Fault, Rule, Timing};
-
-/// Why a WR failed.
-#[derive(Clone, Copy)]
-struct Failure {
-    status: bindings::ib_wc_status,
-    rule: Option<Rule>,
-}
-
-type Outcome<T = ()> = Result<T, Failure>;
-
-impl Failure {
-    /// A failure that is not the consumer's doing.
-    fn blameless(status: bindings::ib_wc_status) -> Self {
-        Self { status, rule: None }
-    }
-
-    fn is_remote(&self) -> bool {
-        matches!(
-            self.status,
-            bindings::IB_WC_REM_ACCESS_ERR
-                | bindings::IB_WC_REM_INV_REQ_ERR
-                | bindings::IB_WC_REM_OP_ERR
-        )
-    }
-}
-
-fn failure(status: bindings::ib_wc_status, rule: Rule) -> Failure {
-    let rule = Some(rule);
-    Failure { status, rule }
-}
-
-/// One end of a transfer, and the status that a fault there gives the requester.
-struct End<'a> {
-    sges: &'a [Sge],
-    pd: usize,
-    access: u32,
-    status: bindings::ib_wc_status,
-}
 
 /// The WR that is executing.
 #[derive(Clone, Copy)]
@@ -60,6 +24,8 @@ struct Job<'a> {
     sequence: Sequence,
     sges: &'a [Sge],
     length: u32,
+    /// Whether its payload is in `State::message`, and not behind SGEs.
+    inline: bool,
 }
 
 impl Job<'_> {
@@ -109,18 +75,23 @@ impl State {
     }
 
     pub(super) fn run(&mut self, bus: &Bus, qp: u32) {
-        while self.timing != Timing::Paused && self.step(bus, qp).is_some() {}
+        // A pause is of the consumers' work, and leaves their connections manageable.
+        let pauses = self.timing == Timing::Paused && self.port.gsi != Some(qp);
+        while !pauses && self.step(bus, qp).is_some() {}
     }
 
     /// Executes and completes the next WR, if there is one.
     fn step(&mut self, bus: &Bus, number: u32) -> Option<()> {
-        let qp = self.qps.get(number)?;
-        let is_read = matches!(qp.send.peek()?.operation, Operation::Read { .. });
-        if is_read && self.timing == Timing::ReadsPaused {
+        let operation = self.qps.get(number)?.send.peek()?.operation;
+        let is_read = matches!(operation, Operation::Read { .. });
+        if (is_read && self.timing == Timing::ReadsPaused) || self.retries_later(number, &operation)
+        {
             return None;
         }
+        let qp = self.qps.get(number)?;
         let (entry, sges) = qp.send.pop()?;
-        let Request { operation, .. } = entry.request;
+        let inline = entry.request.inline;
+        qp.take_inline(&mut self.message[..inline as usize]);
         if entry.request.fenced {
             qp.fence = entry.sequence;
         }
@@ -133,7 +104,8 @@ impl State {
             sequence: entry.sequence,
             sges: &sges,
             // Posting checked that it fits.
-            length: total_length(&sges) as u32,
+            length: total_length(&sges) as u32 + inline,
+            inline: inline > 0,
         };
         self.keys.release(&operation);
 
@@ -141,14 +113,17 @@ impl State {
             self.report(number, peer, &entry, failure);
             return None;
         }
-        self.counts.sges += sges.len() as u64;
-        self.counts.bytes += u64::from(job.length);
+        if operation.needs_peer() {
+            self.counts.sges += sges.len() as u64;
+            self.counts.bytes += u64::from(job.length);
+        }
         let success = Ok(Success {
             opcode: operation.completion_opcode(),
             length: job.length,
-            invalidated: None,
+            extra: Extra::None,
         });
         if signalled && self.complete(number, Queue::Send, &entry, success).is_err() {
+            self.raise(number, bindings::IB_EVENT_QP_FATAL);
             self.fail(number);
         }
         Some(())
@@ -160,28 +135,41 @@ impl State {
         }
         // The QP fails whether or not the CQ has room.
         let _ = self.complete(qp, Queue::Send, entry, Err(failure.status));
+        let peer = peer.filter(|_| failure.is_remote());
+        // A responder learns of the fault from its receive, if the request took one.
+        if let Some(peer) = peer.filter(|_| !entry.request.operation.takes_receive()) {
+            match failure.status {
+                bindings::IB_WC_REM_ACCESS_ERR => {
+                    self.raise(peer, bindings::IB_EVENT_QP_ACCESS_ERR)
+                }
+                _ => self.raise(peer, bindings::IB_EVENT_QP_REQ_ERR),
+            }
+        }
         self.fail(qp);
-        if let Some(peer) = peer.filter(|_| failure.is_remote()) {
+        if let Some(peer) = peer {
             self.fail(peer);
         }
     }
 
     fn execute(&mut self, job: Job<'_>, operation: &Operation) -> Outcome {
-        self.risk(Fault::Execution)
-            .map_err(|_| Failure::blameless(bindings::IB_WC_GENERAL_ERR))?;
+        if self.port.gsi != Some(job.qp) {
+            self.risk(Fault::Execution)
+                .map_err(|_| Failure::blameless(bindings::IB_WC_GENERAL_ERR))?;
+        }
         match *operation {
-            Operation::Send { invalidate } => self.send(job, invalidate),
-            Operation::Write(to) => self.write(job, to),
+            Operation::Send(extra) => self.send(job, extra),
+            Operation::Datagram(to) => self.send_datagram(job.bus, job.qp, job.sges, &to),
+            Operation::Write { to, immediate } => self.write(job, to, immediate),
             Operation::Read { from, invalidate } => self.read(job, from, invalidate),
             Operation::Register(registration) => {
                 let registered = self.keys.register(&registration, job.pd);
-                registered.map_err(|rule| failure(bindings::IB_WC_MW_BIND_ERR, rule))?;
+                registered.map_err(|rule| Failure::new(bindings::IB_WC_MW_BIND_ERR, rule))?;
                 self.counts.registrations += 1;
                 Ok(())
             }
             Operation::Invalidate(key) => {
                 let invalidated = self.invalidate(job, key);
-                invalidated.map_err(|rule| failure(bindings::IB_WC_MW_BIND_ERR, rule))
+                invalidated.map_err(|rule| Failure::new(bindings::IB_WC_MW_BIND_ERR, rule))
             }
         }
     }
@@ -191,20 +179,38 @@ impl State {
             let qp = self.qps.get(number)?;
             let (peer_number, initiates_reads) = (qp.peer?, qp.initiator_depth > 0);
             let peer = self.qps.get(peer_number)?;
-            peer.is_connected_to(number).then_some(Peer {
+            if !self.port.is_up || !peer.is_connected_to(number) {
+                return None;
+            }
+            let found = Peer {
                 qp: peer_number,
                 pd: peer.attributes.pd,
                 serves_reads: initiates_reads && peer.responder_resources > 0,
-            })
+            };
+            let is_first = !core::mem::replace(&mut peer.was_reached, true);
+            if is_first && peer.state == bindings::IB_QPS_RTR {
+                self.raise(peer_number, bindings::IB_EVENT_COMM_EST);
+            }
+            Some(found)
         };
         find().ok_or(Failure::blameless(bindings::IB_WC_RETRY_EXC_ERR))
     }
 
-    fn write(&mut self, job: Job<'_>, to: Remote) -> Outcome {
+    fn write(&mut self, job: Job<'_>, to: Remote, immediate: Option<u32>) -> Outcome {
         let peer = self.peer(job.qp)?;
         let range = job.range(to);
         let to = peer.end(&range, REMOTE_WRITE);
-        self.transfer(job.bus, &job.local(LOCAL_READ), &to)?;
+        if let Some(immediate) = immediate {
+            self.check(&job.local(LOCAL_READ))?;
+            let success = Success {
+                opcode: bindings::IB_WC_RECV_RDMA_WITH_IMM,
+                length: job.length,
+                extra: Extra::Immediate(immediate),
+            };
+            self.receive(&peer, success, |state, _| state.carry(job, &to))?;
+        } else {
+            self.carry(job, &to)?;
+        }
         self.counts.writes += 1;
         Ok(())
     }
@@ -212,9 +218,12 @@ impl State {
     fn read(&mut self, job: Job<'_>, from: Remote, invalidate: Option<u32>) -> Outcome {
         let peer = self.peer(job.qp)?;
         if !peer.serves_reads {
-            return Err(failure(bindings::IB_WC_REM_INV_REQ_ERR, Rule::ReadDepth));
+            return Err(Failure::new(
+                bindings::IB_WC_REM_INV_REQ_ERR,
+                Rule::ReadDepth,
+            ));
         }
-        let local = |rule| failure(bindings::IB_WC_LOC_PROT_ERR, rule);
+        let local = |rule| Failure::new(bindings::IB_WC_LOC_PROT_ERR, rule);
         let sink = job.sges.first().map(|sge| sge.key);
         if invalidate.is_some() && invalidate != sink {
             self.counts.stale_invalidate_rkeys += 1;
@@ -255,92 +264,71 @@ impl State {
         Ok(())
     }
 
-    fn send(&mut self, job: Job<'_>, invalidate: Option<u32>) -> Outcome {
+    fn send(&mut self, job: Job<'_>, extra: Extra) -> Outcome {
         let peer = self.peer(job.qp)?;
         // A message that the sender cannot read never takes a receive.
         self.check(&job.local(LOCAL_READ))?;
-        let receive = self.qps.get(peer.qp).and_then(|qp| qp.receive.pop());
-        let (entry, sges) =
-            receive.ok_or(failure(bindings::IB_WC_RNR_RETRY_EXC_ERR, Rule::NoReceive))?;
-
-        let delivered = self.deliver(job, &peer, &sges, invalidate);
-        let outcome = match delivered {
-            Ok(()) => Ok(Success {
-                opcode: bindings::IB_WC_RECV,
-                length: job.length,
-                invalidated: invalidate,
-            }),
-            Err(failure) if !failure.is_remote() => Err(bindings::IB_WC_REM_ABORT_ERR),
-            Err(failure) if failure.rule == Some(Rule::ReceiveLength) => {
-                Err(bindings::IB_WC_LOC_LEN_ERR)
-            }
-            Err(_) => Err(bindings::IB_WC_LOC_PROT_ERR),
+        let success = Success {
+            opcode: bindings::IB_WC_RECV,
+            length: job.length,
+            extra,
         };
-        let completed = self.complete(peer.qp, Queue::Receive, &entry, outcome);
-        delivered?;
-        completed.map_err(|_| Failure::blameless(bindings::IB_WC_REM_OP_ERR))?;
+        self.receive(&peer, success, |state, receive| {
+            state.deliver(job, &peer, receive, extra)
+        })?;
         self.counts.sends += 1;
         Ok(())
     }
 
-    fn deliver(&mut self, job: Job<'_>, peer: &Peer, to: &[Sge], key: Option<u32>) -> Outcome {
-        if u64::from(job.length) > total_length(to) {
+    /// Takes one of the peer's receives, and completes it with what `deliver` achieved.
+    fn receive(
+        &mut self,
+        peer: &Peer,
+        success: Success,
+        deliver: impl FnOnce(&mut Self, &Receive) -> Outcome,
+    ) -> Outcome {
+        let lack = Failure::new(bindings::IB_WC_RNR_RETRY_EXC_ERR, Rule::NoReceive);
+        let receive = self.take_receive(peer.qp).ok_or(lack)?;
+        let delivered = deliver(self, &receive);
+        let outcome = match delivered {
+            Ok(()) => Ok(success),
+            Err(failure) if !failure.is_remote() => Err(bindings::IB_WC_REM_ABORT_ERR),
+            Err(failure) if failure.rule == Some(Rule::ReceiveLength) => {
+                Err(bindings::IB_WC_LOC_LEN_ERR)
+            }
+            Err(_) if success.opcode != bindings::IB_WC_RECV => Err(bindings::IB_WC_LOC_ACCESS_ERR),
+            Err(_) => Err(bindings::IB_WC_LOC_PROT_ERR),
+        };
+        let completed = self.complete(peer.qp, Queue::Receive, &receive.entry, outcome);
+        delivered?;
+        completed.map_err(|_| Failure::blameless(bindings::IB_WC_REM_OP_ERR))
+    }
+
+    fn deliver(&mut self, job: Job<'_>, peer: &Peer, to: &Receive, extra: Extra) -> Outcome {
+        if u64::from(job.length) > total_length(&to.sges) {
             let status = bindings::IB_WC_REM_INV_REQ_ERR;
-            return Err(failure(status, Rule::ReceiveLength));
+            return Err(Failure::new(status, Rule::ReceiveLength));
         }
         let to = End {
+            sges: &to.sges,
+            pd: to.pd,
+            access: LOCAL_WRITE,
             status: bindings::IB_WC_REM_OP_ERR,
-            ..peer.end(to, LOCAL_WRITE)
         };
-        self.transfer(job.bus, &job.local(LOCAL_READ), &to)?;
-        if let Some(key) = key {
+        self.carry(job, &to)?;
+        if let Extra::Invalidated(key) = extra {
             let invalidated = self.keys.invalidate(key, peer.pd);
-            invalidated.map_err(|rule| failure(bindings::IB_WC_REM_ACCESS_ERR, rule))?;
+            invalidated.map_err(|rule| Failure::new(bindings::IB_WC_REM_ACCESS_ERR, rule))?;
             self.counts.remote_invalidations += 1;
         }
         Ok(())
     }
 
-    fn check(&mut self, end: &End<'_>) -> Outcome {
-        let mut used = end.sges.iter().filter(|sge| sge.length > 0);
-        used.try_for_each(|sge| self.keys.check(sge, end.pd, end.access))
-            .map_err(|rule| failure(end.status, rule))
-    }
-
-    /// Copies all of `from` to the start of `to`. No byte moves unless every key passes.
-    fn transfer(&mut self, bus: &Bus, from: &End<'_>, to: &End<'_>) -> Outcome {
-        self.check(from)?;
-        self.check(to)?;
-        let remote = [from, to]
-            .into_iter()
-            .find(|end| matches!(end.access, REMOTE_READ | REMOTE_WRITE));
-        let mr = remote
-            .and_then(|end| end.sges.first())
-            .map(|sge| keys::handle(sge.key));
-        if mr.is_some_and(|mr| self.begin_late_copy(mr, from.sges, to.sges)) {
-            return Ok(());
+    /// Copies the payload of a SEND or a WRITE.
+    fn carry(&mut self, job: Job<'_>, to: &End<'_>) -> Outcome {
+        match job.inline {
+            true => self.scatter(job.bus, job.length as usize, to),
+            false => self.transfer(job.bus, &job.local(LOCAL_READ), to),
         }
-        let mut sources = from.sges.iter().copied().filter(|sge| sge.length > 0);
-        let mut sinks = to.sges.iter().copied().filter(|sge| sge.length > 0);
-        let (mut next_source, mut next_sink) = (sources.next(), sinks.next());
-        while let (Some(source), Some(sink)) = (next_source, next_sink) {
-            let length = source.length.min(sink.length).min(self.packet.len() as u32);
-            let packet = &mut self.packet[..length as usize];
-            let fetched = self.keys.read(bus, &source, packet);
-            fetched.map_err(|rule| failure(from.status, rule))?;
-            let stored = self.keys.write(bus, &sink, packet);
-            stored.map_err(|rule| failure(to.status, rule))?;
-            next_source = rest(source, length).or_else(|| sources.next());
-            next_sink = rest(sink, length).or_else(|| sinks.next());
-        }
-        Ok(())
     }
-}
-
-fn rest(sge: Sge, used: u32) -> Option<Sge> {
-    (sge.length > used).then(|| Sge {
-        address: sge.address.wrapping_add(used.into()),
-        length: sge.length - used,
-        key: sge.key,
-    })
 }

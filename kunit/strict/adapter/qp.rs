@@ -5,7 +5,9 @@
 use kernel::prelude::*;
 
 use super::{
+    events::Pending,
     request::{Request, Sge, SgeList},
+    retry::{Retries, Stall},
     ring::Ring,
 };
 use crate::{bindings, verbs::QpPointer};
@@ -23,7 +25,6 @@ pub(super) struct Entry<T> {
 
 /// A WR holds its slot until the consumer has polled its completion, or that of a later WR.
 pub(crate) struct WorkQueue<T> {
-    pub(crate) cq: u32,
     pub(crate) depth: u32,
     pub(crate) max_sges: u32,
     waiting: Ring<Entry<T>>,
@@ -33,9 +34,8 @@ pub(crate) struct WorkQueue<T> {
 }
 
 impl<T: Copy> WorkQueue<T> {
-    pub(crate) fn new(cq: u32, depth: u32, max_sges: u32) -> Result<Self> {
+    pub(crate) fn new(depth: u32, max_sges: u32) -> Result<Self> {
         Ok(Self {
-            cq,
             depth,
             max_sges,
             waiting: Ring::new(depth as usize)?,
@@ -82,6 +82,11 @@ pub(crate) struct Attributes {
     pub(crate) pd: usize,
     pub(crate) signals_all: bool,
     pub(crate) integrity: bool,
+    pub(crate) is_gsi: bool,
+    pub(crate) send_cq: u32,
+    pub(crate) receive_cq: u32,
+    pub(crate) srq: Option<u32>,
+    pub(crate) max_inline_data: u32,
 }
 
 pub(crate) struct Qp {
@@ -93,8 +98,15 @@ pub(crate) struct Qp {
     pub(crate) peer: Option<u32>,
     pub(crate) initiator_depth: u32,
     pub(crate) responder_resources: u32,
-    /// References that the iWARP CM holds.
-    pub(crate) cm_references: u32,
+    pub(crate) retries: Retries,
+    /// Those that the iWARP CM holds, and an event while it is reported.
+    pub(crate) references: u32,
+    /// The inline data of the waiting WRs.
+    pub(super) inline: Ring<u8>,
+    pub(super) stall: Option<Stall>,
+    pub(super) events: Pending,
+    /// Whether a request of the peer's has arrived.
+    pub(super) was_reached: bool,
     /// The last fenced WR that executed.
     pub(super) fence: Sequence,
 }
@@ -105,8 +117,9 @@ impl Qp {
         attributes: Attributes,
         send: WorkQueue<Request>,
         receive: WorkQueue<()>,
-    ) -> Self {
-        Self {
+    ) -> Result<Self> {
+        let inline = (send.depth as usize).saturating_mul(attributes.max_inline_data as usize);
+        Ok(Self {
             ib,
             attributes,
             state: bindings::IB_QPS_RESET,
@@ -115,16 +128,25 @@ impl Qp {
             peer: None,
             initiator_depth: 0,
             responder_resources: 0,
-            cm_references: 0,
+            retries: Retries::default(),
+            references: 0,
+            inline: Ring::new(inline)?,
+            stall: None,
+            events: Pending::default(),
+            was_reached: false,
             fence: 0,
-        }
+        })
+    }
+
+    pub(super) fn take_inline(&mut self, bytes: &mut [u8]) {
+        bytes.fill_with(|| self.inline.pop().unwrap_or(0));
     }
 
     pub(crate) fn has_failed(&self) -> bool {
         self.state == bindings::IB_QPS_ERR
     }
 
-    pub(super) fn is_connected_to(&self, peer: u32) -> bool {
+    pub(crate) fn is_connected_to(&self, peer: u32) -> bool {
         matches!(self.state, bindings::IB_QPS_RTR | bindings::IB_QPS_RTS) && self.peer == Some(peer)
     }
 }

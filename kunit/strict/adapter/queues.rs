@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Posting, QP states and flushing.
+//! Posting sends, QP states and flushing.
 
 use kernel::prelude::*;
 
 use super::{
-    cq::Queue,
+    cq::{Extra, Queue},
+    events::Pending,
     keys::{self, Region},
+    port::MTU,
     qp::Qp,
     request::{total_length, Operation, Request, Sge},
     State,
@@ -23,8 +25,17 @@ fn check_send(profile: &Profile, qp: &Qp, operation: &Operation, sges: &[Sge]) -
     }
     let extensions = profile.has_fast_registration();
     let (supported, max_sges) = match operation {
-        Operation::Send { invalidate } => (invalidate.is_none() || extensions, u32::MAX),
-        Operation::Write(_) => (true, u32::MAX),
+        Operation::Datagram(to) if to.path.pd != qp.attributes.pd => return Err(Rule::Domain),
+        Operation::Datagram(_) if total_length(sges) > MTU as u64 => return Err(Rule::MessageSize),
+        Operation::Datagram(_) => (true, u32::MAX),
+        _ if qp.attributes.is_gsi => (false, 0),
+        Operation::Send(Extra::Invalidated(_)) => (extensions, u32::MAX),
+        // iWARP has no immediate data.
+        Operation::Send(Extra::Immediate(_))
+        | Operation::Write {
+            immediate: Some(_), ..
+        } => (!profile.is_iwarp(), u32::MAX),
+        Operation::Send(_) | Operation::Write { .. } => (true, u32::MAX),
         Operation::Read { invalidate, .. } => match invalidate {
             None => (true, profile.max_sge_rd),
             Some(_) => (extensions && profile.is_iwarp(), profile.max_sge_rd.min(1)),
@@ -48,22 +59,31 @@ fn check_send(profile: &Profile, qp: &Qp, operation: &Operation, sges: &[Sge]) -
     }
 }
 
-fn check_receive(qp: &Qp, sges: &[Sge]) -> Result<(), Rule> {
-    if qp.state == IB_QPS_RESET {
-        Err(Rule::QpState)
-    } else if sges.len() > qp.receive.max_sges as usize {
-        Err(Rule::SgeCount)
-    } else if qp.receive.is_full() {
-        Err(Rule::ReceiveQueueFull)
-    } else {
-        Ok(())
-    }
-}
-
 impl State {
+    /// Where a post is to put the `length` bytes of a WR with `IB_SEND_INLINE`.
+    pub(crate) fn room_for_inline(
+        &mut self,
+        qp: u32,
+        operation: &Operation,
+        length: u64,
+    ) -> Result<&mut [u8], Rule> {
+        let limit = self
+            .qps
+            .get(qp)
+            .map_or(0, |qp| qp.attributes.max_inline_data);
+        if limit == 0 || !matches!(operation, Operation::Send(_) | Operation::Write { .. }) {
+            return Err(Rule::Opcode);
+        }
+        let room = self.message.get_mut(..length as usize);
+        room.filter(|_| length <= limit.into())
+            .ok_or(Rule::InlineLength)
+    }
+
     /// Queues one WR. [`Self::ring_doorbell`] must follow.
     pub(crate) fn post_send(&mut self, qp: u32, id: u64, request: Request, sges: &[Sge]) -> Result {
-        self.risk(Fault::Post)?;
+        if self.port.gsi != Some(qp) {
+            self.risk(Fault::Post)?;
+        }
         if let Operation::Invalidate(_) = request.operation {
             self.risk(Fault::LocalInvalidation).map_err(|_| EINVAL)?;
         }
@@ -76,7 +96,10 @@ impl State {
                 return Err(self.refuse(rule));
             }
         }
-        qp.send.push(id, request, sges)?;
+        let inline = &self.message[..request.inline as usize];
+        inline.iter().try_for_each(|&byte| qp.inline.push(byte))?;
+        qp.send
+            .push(id, request, if inline.is_empty() { sges } else { &[] })?;
         self.keys.hold(&request.operation);
         Ok(())
     }
@@ -85,22 +108,10 @@ impl State {
         if self.qps.get(qp).is_some_and(|qp| qp.has_failed()) {
             self.flush(qp);
         } else if matches!(self.timing, Timing::Deferred | Timing::ReadsPaused) {
-            self.needs_worker = true;
+            self.wakes.run = true;
         } else {
             self.run(bus, qp);
         }
-    }
-
-    pub(crate) fn post_receive(&mut self, number: u32, id: u64, sges: &[Sge]) -> Result {
-        let qp = self.qps.get(number).ok_or(EINVAL)?;
-        if let Err(rule) = check_receive(qp, sges) {
-            return Err(self.refuse(rule));
-        }
-        qp.receive.push(id, (), sges)?;
-        if qp.has_failed() {
-            self.flush(number);
-        }
-        Ok(())
     }
 
     pub(crate) fn move_qp(&mut self, bus: &Bus, number: u32, to: bindings::ib_qp_state) -> Result {
@@ -115,6 +126,8 @@ impl State {
                 self.run(bus, number);
                 self.fail(number);
             }
+            // The IB CM cannot know that a QP failed while it was being connected.
+            (IB_QPS_ERR, _) => return Err(EINVAL),
             _ => return Err(self.refuse(Rule::QpState)),
         }
         Ok(())
@@ -125,7 +138,7 @@ impl State {
         let peer = self.qps.get(number).and_then(|qp| qp.peer);
         self.flush(number);
         if self.profile.is_iwarp() {
-            self.needs_worker = true;
+            self.wakes.run = true;
             let connected = |qp: &mut Qp| qp.is_connected_to(number);
             if let Some(peer) = peer.filter(|&peer| self.qps.get(peer).is_some_and(connected)) {
                 self.flush(peer);
@@ -133,19 +146,41 @@ impl State {
         }
     }
 
+    /// Fails all but the GSI QP.
     pub(crate) fn fail_all(&mut self) {
         let mut cursor = None;
         while let Some(qp) = self.qps.next(cursor) {
-            self.fail(qp);
+            if self.port.gsi != Some(qp) {
+                self.fail(qp);
+            }
             cursor = Some(qp);
         }
     }
 
+    /// Fails each connected QP as a fault of the adapter would, with an event.
+    pub(crate) fn fail_connections(&mut self) {
+        let mut cursor = None;
+        while let Some(number) = self.qps.next(cursor) {
+            let is_connected = |qp: &mut Qp| qp.state == IB_QPS_RTS && qp.peer.is_some();
+            if self.qps.get(number).is_some_and(is_connected) {
+                self.raise(number, bindings::IB_EVENT_QP_FATAL);
+                self.flush(number);
+            }
+            cursor = Some(number);
+        }
+        self.wakes.run = true;
+    }
+
     /// Every waiting WR completes, signalled or not. An overrun has nothing left to break.
-    fn flush(&mut self, number: u32) {
+    /// An SRQ keeps its receives.
+    pub(super) fn flush(&mut self, number: u32) {
         let flushed = Err(bindings::IB_WC_WR_FLUSH_ERR);
         if let Some(qp) = self.qps.get(number) {
-            qp.state = IB_QPS_ERR;
+            qp.inline.clear();
+            let had_failed = core::mem::replace(&mut qp.state, IB_QPS_ERR) == IB_QPS_ERR;
+            if !had_failed && qp.attributes.srq.is_some() {
+                self.raise(number, bindings::IB_EVENT_QP_LAST_WQE_REACHED);
+            }
         }
         while let Some((entry, _)) = self.qps.get(number).and_then(|qp| qp.send.pop()) {
             self.keys.release(&entry.request.operation);
@@ -167,7 +202,15 @@ impl State {
             while qp.receive.pop().is_some() {}
         }
         self.fail(number);
-        self.cqs.iter_mut().for_each(|cq| cq.forget(number));
+        let lost = self.cqs.iter_mut().map(|cq| cq.forget(number)).sum();
+        self.retire_receives(number, lost);
+        self.port.gsi.take_if(|gsi| *gsi == number);
+        if let Some(qp) = self.qps.get(number) {
+            qp.events = Pending::default();
+            if lost > 0 && qp.attributes.srq.is_some() {
+                self.record(Rule::SrqReceiveLost);
+            }
+        }
     }
 
     pub(crate) fn free_mr(&mut self, mr: u32) -> Result<KBox<Region>> {

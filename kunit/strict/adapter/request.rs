@@ -4,7 +4,7 @@
 
 use core::ops::Deref;
 
-use super::signature;
+use super::{cq::Extra, port::Datagram, signature};
 use crate::bindings;
 
 pub(crate) const MAX_SGES: usize = 32;
@@ -42,7 +42,7 @@ impl Deref for SgeList {
     }
 }
 
-pub(super) fn total_length(sges: &[Sge]) -> u64 {
+pub(crate) fn total_length(sges: &[Sge]) -> u64 {
     sges.iter().map(|sge| u64::from(sge.length)).sum()
 }
 
@@ -65,10 +65,13 @@ pub(crate) struct Remote {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Operation {
-    Send {
-        invalidate: Option<u32>,
+    /// With what the receiver's completion is to say.
+    Send(Extra),
+    Datagram(Datagram),
+    Write {
+        to: Remote,
+        immediate: Option<u32>,
     },
-    Write(Remote),
     Read {
         from: Remote,
         invalidate: Option<u32>,
@@ -78,10 +81,27 @@ pub(crate) enum Operation {
 }
 
 impl Operation {
+    /// Whether it goes to the other end of a connection.
+    pub(super) fn needs_peer(&self) -> bool {
+        matches!(self, Self::Send(_) | Self::Write { .. } | Self::Read { .. })
+    }
+
+    /// Whether it takes a receive there.
+    pub(super) fn takes_receive(&self) -> bool {
+        matches!(
+            self,
+            Self::Send(_)
+                | Self::Write {
+                    immediate: Some(_),
+                    ..
+                }
+        )
+    }
+
     pub(super) fn completion_opcode(&self) -> bindings::ib_wc_opcode {
         match self {
-            Self::Send { .. } => bindings::IB_WC_SEND,
-            Self::Write(_) => bindings::IB_WC_RDMA_WRITE,
+            Self::Send(_) | Self::Datagram(_) => bindings::IB_WC_SEND,
+            Self::Write { .. } => bindings::IB_WC_RDMA_WRITE,
             Self::Read { .. } => bindings::IB_WC_RDMA_READ,
             Self::Register(_) => bindings::IB_WC_REG_MR,
             Self::Invalidate(_) => bindings::IB_WC_LOCAL_INV,
@@ -94,4 +114,6 @@ pub(crate) struct Request {
     pub(crate) operation: Operation,
     pub(crate) signalled: bool,
     pub(crate) fenced: bool,
+    /// How many bytes the post copied, in place of SGEs.
+    pub(crate) inline: u32,
 }

@@ -26,6 +26,10 @@ impl<T: Copy> Ring<T> {
         self.len == 0
     }
 
+    pub(super) fn clear(&mut self) {
+        (self.head, self.len) = (0, 0);
+    }
+
     /// The slot that is `distance` behind the head.
     fn slot(&self, distance: usize) -> usize {
         (self.head + distance).checked_rem(self.size).unwrap_or(0)

@@ -43,7 +43,7 @@ unsafe fn count_references(ib: *mut ib_qp, change: i32) {
     let (adapter, number) = unsafe { (adapter((*ib).device), (*ib).qp_num) };
     let mut state = adapter.lock();
     if let Some(qp) = state.qps.get(number) {
-        qp.cm_references = qp.cm_references.saturating_add_signed(change);
+        qp.references = qp.references.saturating_add_signed(change);
     }
 }
 

@@ -6,7 +6,7 @@ use kernel::{prelude::*, sync::Arc};
 use rdma_fixture::{ensure, ensure_eq, Options, Pair};
 use rdma_strict::{Device, Dma, Profile};
 
-use crate::{bed::ROCE, endpoint::Endpoint, ib_core};
+use crate::{endpoint::Endpoint, ib_core};
 
 /// The script that loads the tests creates this netdev.
 const NETDEV: &CStr = c"strict-net";
@@ -60,11 +60,7 @@ mod tests {
     }
 
     #[test]
-    fn only_iwarp_binds_and_only_to_a_netdev() -> Result {
-        ensure_eq!(
-            Device::on_netdev(&ROCE, Dma::Virtual, NETDEV).err(),
-            Some(EPROTONOSUPPORT)
-        );
+    fn a_device_binds_only_to_a_netdev_that_exists() -> Result {
         ensure_eq!(
             Device::on_netdev(&Profile::CXGB4, Dma::Virtual, c"none").err(),
             Some(ENODEV)

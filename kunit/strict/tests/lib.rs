@@ -8,14 +8,20 @@ mod bed;
 mod connections;
 mod dma;
 mod endpoint;
+mod events;
+mod extra_qp;
 mod faults;
+mod ib_cm;
 mod ib_core;
 mod integrity;
 mod keys;
 mod mr;
+mod payloads;
 mod queues;
 mod quirks;
 mod registration;
+mod retries;
+mod shared_receives;
 mod wr;
 
 module! {

@@ -4,10 +4,11 @@
 
 use kernel::{error::from_result, prelude::*};
 
-use super::{adapter, QpPointer};
+use super::{adapter, QpPointer, PORT};
 use crate::{
     adapter::{
-        cq::{Completion, Cq},
+        cq::{Completion, Cq, Extra},
+        port::GSI_QP_NUMBER,
         MAX_CQES,
     },
     bindings::{self, ib_cq},
@@ -45,6 +46,11 @@ impl CqPointer {
                 handler(self.0, (*self.0).cq_context);
             }
         }
+    }
+
+    pub(crate) fn is_polled_by_caller(&self) -> bool {
+        // SAFETY: The CQ is alive, by the invariant.
+        unsafe { bindings::strict_is_cq_worker(self.0) }
     }
 }
 
@@ -102,10 +108,23 @@ fn describe(completion: &Completion, qp: QpPointer) -> bindings::ib_wc {
         Ok(success) => {
             wc.opcode = success.opcode;
             wc.byte_len = success.length;
-            if let Some(key) = success.invalidated {
-                wc.wc_flags = bindings::IB_WC_WITH_INVALIDATE as c_int;
-                wc.ex.bindgen_union_field = key;
-            }
+            let (flags, word) = match success.extra {
+                Extra::None => (0, 0),
+                Extra::Invalidated(key) => (bindings::IB_WC_WITH_INVALIDATE, key),
+                Extra::Immediate(data) => (bindings::IB_WC_WITH_IMM, data),
+                Extra::Header { ipv4 } => {
+                    (wc.src_qp, wc.port_num) = (GSI_QP_NUMBER, PORT);
+                    wc.network_hdr_type = match ipv4 {
+                        true => bindings::RDMA_NETWORK_IPV4 as u8,
+                        false => bindings::RDMA_NETWORK_IPV6 as u8,
+                    };
+                    (
+                        bindings::IB_WC_GRH | bindings::IB_WC_WITH_NETWORK_HDR_TYPE,
+                        0,
+                    )
+                }
+            };
+            (wc.wc_flags, wc.ex.bindgen_union_field) = (flags as c_int, word);
         }
         // The verbs leave these undefined after an error, so they are made useless.
         Err(status) => (wc.status, wc.opcode, wc.byte_len) = (status, 0x7f, u32::MAX),

@@ -55,6 +55,9 @@ fn create(adapter: &Adapter, region: Result<Region>) -> *mut ib_mr {
         adapter.lock().risk(Fault::Allocation)?;
         let inserted = adapter.lock().keys.regions.insert(region);
         mr.handle = inserted.map_err(|_| ENOMEM)?;
+        let mut state = adapter.lock();
+        state.counts.cq_worker_mrs += u64::from(state.is_called_by_cq_worker());
+        drop(state);
         mr.ib.lkey = first_key(mr.handle);
         mr.ib.rkey = mr.ib.lkey;
         Ok(KBox::into_raw(mr).cast())

@@ -6,13 +6,26 @@ use kernel::prelude::*;
 
 use super::{adapter, PAGE_SIZES};
 use crate::{
-    adapter::{MAX_CQES, MAX_CQS, MAX_QPS, MAX_READ_DEPTH},
+    adapter::{port::GIDS, MAX_CQES, MAX_CQS, MAX_QPS, MAX_READ_DEPTH, MAX_SRQS},
     bindings::{self, ib_device},
 };
 
 /// Linux 7.2 has signed limits.
 fn limit<T: TryFrom<u32> + Default>(value: u32) -> T {
     value.try_into().unwrap_or_default()
+}
+
+/// The lengths of the port's GID table and P_Key table. Only the IB CM needs a P_Key.
+///
+/// # Safety
+///
+/// `ib` must be a strict device.
+unsafe fn table_lengths(ib: *mut ib_device) -> (c_int, u16) {
+    // SAFETY: By this function's contract.
+    match unsafe { (*ib).ops.query_pkey } {
+        Some(_) => (GIDS as c_int, 1),
+        None => (1, 0),
+    }
 }
 
 pub(super) fn install(ops: &mut bindings::ib_device_ops) {
@@ -50,6 +63,12 @@ unsafe extern "C" fn query_device(
     attr.max_res_rd_atom = limit(MAX_READ_DEPTH * MAX_QPS);
     attr.max_fast_reg_page_list_len = profile.mr_depth;
     attr.max_pi_fast_reg_page_list_len = profile.integrity_mr_depth;
+    attr.max_pkeys = 1;
+    if profile.max_srq_wr > 0 {
+        attr.max_srq = limit(MAX_SRQS);
+        attr.max_srq_wr = limit(profile.max_srq_wr);
+        attr.max_srq_sge = limit(profile.max_recv_sge);
+    }
     if profile.has_fast_registration() {
         attr.device_cap_flags |= bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64;
     }
@@ -75,15 +94,23 @@ unsafe extern "C" fn query_port(
     attr: *mut bindings::ib_port_attr,
 ) -> c_int {
     // SAFETY: By the callbacks' contract.
-    let (profile, attr) = unsafe { (adapter(ib).profile, &mut *attr) };
-    attr.state = bindings::IB_PORT_ACTIVE;
-    attr.phys_state = bindings::IB_PORT_PHYS_STATE_LINK_UP as u8;
+    let (adapter, lengths, attr) = unsafe { (adapter(ib), table_lengths(ib), &mut *attr) };
+    (attr.state, attr.phys_state) = match adapter.lock().port.is_up {
+        true => (
+            bindings::IB_PORT_ACTIVE,
+            bindings::IB_PORT_PHYS_STATE_LINK_UP as u8,
+        ),
+        false => (
+            bindings::IB_PORT_DOWN,
+            bindings::IB_PORT_PHYS_STATE_DISABLED as u8,
+        ),
+    };
     attr.max_mtu = bindings::IB_MTU_4096;
     attr.active_mtu = bindings::IB_MTU_4096;
     attr.active_width = bindings::IB_WIDTH_4X as u8;
     attr.active_speed = bindings::IB_SPEED_EDR as u16;
-    attr.gid_tbl_len = 1;
-    attr.max_msg_sz = profile.max_message;
+    (attr.gid_tbl_len, attr.pkey_tbl_len) = lengths;
+    attr.max_msg_sz = adapter.profile.max_message;
     0
 }
 
@@ -121,10 +148,16 @@ unsafe extern "C" fn get_port_immutable(
 ) -> c_int {
     // SAFETY: By the callbacks' contract.
     let (profile, immutable) = unsafe { (adapter(ib).profile, &mut *immutable) };
-    immutable.gid_tbl_len = 1;
+    // SAFETY: By the callbacks' contract.
+    let (gids, pkeys) = unsafe { table_lengths(ib) };
+    (immutable.gid_tbl_len, immutable.pkey_tbl_len) = (gids, pkeys.into());
     immutable.core_cap_flags = match profile.is_iwarp() {
         true => bindings::RDMA_CORE_PORT_IWARP,
-        // Without MADs, and so without the IB CM.
+        false if pkeys > 0 => {
+            immutable.max_mad_size = bindings::IB_MGMT_MAD_SIZE;
+            bindings::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP
+        }
+        // Without a netdev it has no MADs, and so no IB CM.
         false => bindings::RDMA_CORE_CAP_PROT_ROCE_UDP_ENCAP | bindings::RDMA_CORE_CAP_ETH_AH,
     };
     0
