@@ -7,7 +7,7 @@ iser_initiator=iqn.2014-08.org.example:initiator
 iser_start() {
 	lio_start
 	modprobe ib_isert
-	modprobe ib_iser max_sectors=16384
+	modprobe ib_iser max_sectors=16384 ${iser_pi:+pi_enable=1}
 	mkdir "${lio:?}/iscsi"
 	echo "InitiatorName=$iser_initiator" >/etc/iscsi/initiatorname.iscsi
 	# No pings, which an emulated guest on a busy host could answer too late.
@@ -23,6 +23,7 @@ iser_connect() {
 	mkdir -p "$target/np/$portal"
 	# A portal also listens on TCP, and siw needs that very port for itself.
 	[ "$1" != siw ] || ss --kill --listening --tcp src "$portal" >/dev/null
+	[ -z "${iser_pi-}" ] || echo 1 >"$target/attrib/t10_pi"
 	echo 1 >"$target/np/$portal/iser"
 	lio_add_lun "$target" $iser_initiator
 	echo 0 >"$target/attrib/authentication"

@@ -7,12 +7,18 @@ nvme_nqn=nqn.2014-08.org.example:rdma-rw-rs
 
 # nvme_target_start MIB: serves /dev/ram0.
 nvme_target_start() {
-	local subsystem=$nvmet/subsystems/$nvme_nqn
 	modprobe brd rd_nr=1 rd_size=$(($1 * 1024))
+	nvme_serve /dev/ram0
+}
+
+# nvme_serve DISK: with its protection information, if nvme_pi is set.
+nvme_serve() {
+	local subsystem=$nvmet/subsystems/$nvme_nqn
 	modprobe -a nvmet-rdma nvme-rdma
 	mkdir $subsystem $subsystem/namespaces/1
 	echo 1 >$subsystem/attr_allow_any_host
-	echo -n /dev/ram0 >$subsystem/namespaces/1/device_path
+	[ -z "${nvme_pi-}" ] || echo 1 >$subsystem/attr_pi_enable
+	echo -n "$1" >$subsystem/namespaces/1/device_path
 	echo 1 >$subsystem/namespaces/1/enable
 }
 
@@ -32,6 +38,7 @@ nvme_open_port() {
 	echo "$1" >"$nvme_port/addr_traddr"
 	echo 4420 >"$nvme_port/addr_trsvcid"
 	[ $# = 1 ] || echo "$2" >"$nvme_port/param_inline_data_size"
+	[ -z "${nvme_pi-}" ] || echo 1 >"$nvme_port/param_pi_enable"
 	ln -s $nvmet/subsystems/$nvme_nqn "$nvme_port/subsystems/"
 }
 
@@ -70,8 +77,11 @@ nvme_disconnect() {
 nvme_close_port() {
 	# Closing a port takes a handler_mutex inside nvmet_config_sem, and a connect that overtakes
 	# the ESTABLISHED event takes them the other way round. lockdep would report nvmet for it.
-	if [ "$GUEST_KERNEL" != debug ]; then
-		rm "$nvme_port/subsystems/$nvme_nqn"
-		rmdir "$nvme_port"
-	fi
+	[ "$GUEST_KERNEL" = debug ] || nvme_remove_port
+}
+
+# On the debug kernel, only for a port whose device is gone.
+nvme_remove_port() {
+	rm "$nvme_port/subsystems/$nvme_nqn"
+	rmdir "$nvme_port"
 }

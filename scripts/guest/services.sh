@@ -13,6 +13,7 @@
 . scripts/guest/iser.sh
 . scripts/guest/srp.sh
 . scripts/guest/smb.sh
+. scripts/guest/sample-target.sh
 
 nvme_host_options=queue_size=128,nr_io_queues=1,reconnect_delay=1
 
@@ -20,7 +21,7 @@ nvme_host_options=queue_size=128,nr_io_queues=1,reconnect_delay=1
 services_start() {
 	add_strict_net
 	mkdir -p /tmp/mount
-	lio_start
+	[[ $* != *srp* && $* != *iser* ]] || lio_start
 	[[ $* != *nvme* ]] || nvme_target_start 192
 	[[ $* != *srp* ]] || srp_start
 	[[ $* != *iser* ]] || iser_start
@@ -41,6 +42,40 @@ nvme_up() {
 
 nvme_down() {
 	nvme_disconnect
+}
+
+nvme-srq_up() {
+	rmmod nvmet-rdma
+	modprobe nvmet-rdma use_srq=1 srq_size=256
+	nvme_up
+	(($(strict_count srqs) > 0))
+}
+
+nvme-srq_down() {
+	nvme_down
+}
+
+# Nothing but the sample itself can read what it stored.
+sample_up() {
+	modprobe nvme-rdma
+	modprobe rdma_nvme_target mib=4
+	sample_connect "$strict_address" --nr-io-queues=1
+	remote=$sample_disk stored=$sample_disk
+}
+
+sample_down() {
+	sample_disconnect
+	rmmod rdma_nvme_target
+}
+
+# rdma_frwr.ko has no file system, so $remote is a name for scripts/frwr.
+client_up() {
+	nfsd_start
+	remote=$strict_address:/tmp/export/file stored=/tmp/export/file
+}
+
+client_down() {
+	nfsd_stop
 }
 
 # nfs_up VERSION PATH
@@ -102,7 +137,9 @@ srp_down() {
 smb_up() {
 	remote=/tmp/mount/file stored=/tmp/share/file
 	: >$stored
-	smb_mount "$strict_address" $smb_iwarp_port /tmp/mount hard
+	local port=445
+	[[ $(</sys/class/infiniband/strict0/node_type) != *RNIC ]] || port=$smb_iwarp_port
+	smb_mount "$strict_address" "$port" /tmp/mount hard
 }
 
 smb_down() {
@@ -116,6 +153,11 @@ with_service() {
 	"$1_down"
 	strict_expect_clean
 	rmmod rdma_strict
+	[[ $1 != nvme* || $GUEST_KERNEL != debug ]] || nvme_remove_port
+	if [ "$1" = nvme-srq ]; then
+		rmmod nvmet-rdma
+		modprobe nvmet-rdma
+	fi
 }
 
 # write_at_once COUNT SIZE
