@@ -44,6 +44,22 @@ impl From<&bindings::ib_t10_dif_domain> for Domain {
     }
 }
 
+impl Domain {
+    fn guard(&self, data: &[u8]) -> u16 {
+        if self.bg_type == bindings::IB_T10DIF_CRC {
+            // SAFETY: The pointer and the length are those of a slice.
+            return unsafe { bindings::crc_t10dif_update(self.bg, data.as_ptr(), data.len()) };
+        }
+        // The IP checksum, which the iSER initiator has in memory.
+        let words = data.chunks_exact(2);
+        let words = words.map(|word| u16::from_be_bytes([word[0], word[1]]));
+        !words.fold(self.bg, |sum, word| {
+            let (sum, carry) = sum.overflowing_add(word);
+            sum + u16::from(carry)
+        })
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Settings {
     pub(crate) memory: Option<Domain>,
@@ -83,8 +99,7 @@ impl Tuple {
     fn of(domain: &Domain, block: u64, data: &[u8]) -> Self {
         let step = if domain.ref_remap { block as u32 } else { 0 };
         Self {
-            // SAFETY: The pointer and the length are those of a slice.
-            guard: unsafe { bindings::crc_t10dif_update(domain.bg, data.as_ptr(), data.len()) },
+            guard: domain.guard(data),
             application: domain.app_tag,
             reference: domain.ref_tag.wrapping_add(step),
         }
@@ -137,9 +152,7 @@ impl Signature {
         let interval = domains.clone().next().map(|domain| domain.pi_interval);
         let interval = interval.filter(|interval| matches!(interval, 512 | 4096));
         let interval = interval.ok_or(Rule::SignatureLayout)?;
-        let supported = domains.all(|domain| {
-            domain.pi_interval == interval && domain.bg_type == bindings::IB_T10DIF_CRC
-        });
+        let supported = domains.all(|domain| domain.pi_interval == interval);
 
         let (data, metadata) = (layout.data.length(), layout.metadata.length());
         self.settings = *settings;
@@ -242,8 +255,8 @@ impl Signature {
         if let Some(to) = to {
             let mut made = Tuple::of(&to, block, data);
             // Where the domains agree a field passes as it is, so that damage stays visible.
-            if let Some(expected) = expected {
-                if made.guard == expected.guard {
+            if let (Some(from), Some(expected)) = (from, expected) {
+                if (to.bg_type, to.bg) == (from.bg_type, from.bg) {
                     made.guard = found.guard;
                 }
                 if made.application == expected.application {

@@ -77,7 +77,8 @@ unsafe extern "C" fn query_device(
     }
     if profile.has_integrity() {
         attr.kernel_cap_flags |= u64::from(bindings::IBK_INTEGRITY_HANDOVER);
-        attr.sig_guard_cap = bindings::IB_GUARD_T10DIF_CRC as c_int;
+        attr.sig_guard_cap =
+            (bindings::IB_GUARD_T10DIF_CRC | bindings::IB_GUARD_T10DIF_CSUM) as c_int;
         attr.sig_prot_cap = (bindings::IB_PROT_T10DIF_TYPE_1
             | bindings::IB_PROT_T10DIF_TYPE_2
             | bindings::IB_PROT_T10DIF_TYPE_3) as c_int;
