@@ -46,66 +46,46 @@
 //! }
 //! ```
 
-mod acceptor;
 mod batch;
 mod buffer;
-mod chain;
 mod config;
-mod connection;
-mod deadline;
-mod endpoint;
 mod engine;
-mod events;
-mod failure;
-mod frozen;
-mod growth;
 mod handles;
-mod limits;
-mod link;
-mod listener;
-mod mapping;
-mod message;
-mod nonce;
-mod operations;
-mod post;
-mod protocol;
-mod queue;
-mod queues;
-mod quiescence;
-mod receives;
-mod region;
-mod registration;
-mod registry;
+mod inner;
 mod runtime;
-mod server;
 mod status;
-mod submission;
-mod tag;
-mod transfer;
-mod waiters;
-mod work;
-mod worker;
+mod wait;
+
+mod cm {
+    pub(super) mod acceptor;
+    pub(super) mod endpoint;
+}
+mod blocking {
+    pub(super) mod connection;
+    pub(super) mod listener;
+}
+mod callback {
+    pub(super) mod attach;
+    pub(super) mod queue;
+}
 
 pub use crate::{
-    sys::net::Namespace,
+    sys::{net::Namespace, random::nonce},
     verbs::{driver::Transport, Direction},
 };
-pub use batch::Batch;
-pub use buffer::Buffer;
-pub use config::Config;
-pub use connection::{Connecting, Connection};
-pub use endpoint::{Endpoint, Path};
-pub use engine::Usage;
-pub use failure::Failure;
-pub use frozen::Frozen;
+pub use batch::{Access, Batch, Region};
+pub use blocking::{
+    connection::{Connecting, Connection},
+    listener::Listener,
+};
+pub use buffer::{Buffer, Failure, Frozen};
+pub use callback::{
+    attach::{Client, Request, Server},
+    queue::{Protocol, Queue, Refused},
+};
+pub use cm::endpoint::{Endpoint, Path};
+pub use config::{Config, Limits};
+pub use engine::{Cost, Message, Received, Usage};
 pub use handles::{Pending, Registration, WaitError};
-pub use limits::{Cost, Limits};
-pub use listener::Listener;
-pub use message::{Message, Received};
-pub use nonce::nonce;
-pub use protocol::{Client, Protocol};
-pub use queue::{Queue, Refused};
-pub use region::{Access, Region};
 pub(crate) use runtime::Runtime;
-pub use server::{Request, Server};
 pub use status::Ending;

@@ -72,7 +72,7 @@ use crate::{
     bindings::{self, ib_cqe, ib_send_wr},
     observe::{stats, trace},
     prelude::*,
-    verbs::{wr::end_chain, Device, Qp},
+    verbs::{wr::end_chain, Qp},
 };
 use core::ptr::NonNull;
 use direct::Multi;
@@ -517,11 +517,11 @@ impl RawCtx {
     ///
     /// # Safety
     ///
-    /// The device must be the context's, and no longer able to reach its memory.
+    /// The context's device must exist, and be no longer able to reach its memory.
     #[inline(always)]
-    pub(crate) unsafe fn unmap(&self, _device: &Device) {
+    pub(crate) unsafe fn unmap(&self) {
         if let Some(kind) = self.kind() {
-            // SAFETY: The context is live and of this kind. The borrow shows that the device exists.
+            // SAFETY: The context is live and of this kind. Its device exists, as the caller promises.
             unsafe { self.free(kind) }
         }
     }

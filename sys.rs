@@ -12,6 +12,7 @@ pub(crate) mod list;
 pub(crate) mod module;
 pub(crate) mod net;
 pub(crate) mod page;
+pub(crate) mod random;
 pub(crate) mod sg;
 pub(crate) mod sleeper;
 pub(crate) mod workqueue;

@@ -1,20 +1,54 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A transfer and its reply, as one operation.
+//! What one post is to do, and how the two sides name registered memory.
 
-use super::{buffer::Buffer, frozen::Frozen, region::Region, submission::Submission};
+use super::buffer::{Buffer, Frozen};
 use crate::verbs::Direction;
+
+/// Memory that one side has registered, as the other addresses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    /// The address of the first byte.
+    pub addr: u64,
+    /// The rkey.
+    pub key: u32,
+    /// The number of bytes.
+    pub len: u32,
+}
+
+/// What a registration lets the peer do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// READ the buffer, but not WRITE it.
+    Read,
+    /// WRITE the buffer, but not READ it.
+    Write,
+}
+
+/// A [`Batch`] without its `op`.
+#[derive(Default)]
+pub(crate) struct Submission<'a> {
+    pub(crate) transfer: Option<(Direction, &'a [Region])>,
+    /// The transfer's memory is one of these two. The buffer is taken once the operation starts.
+    pub(crate) buffer: Buffer,
+    pub(crate) sources: &'a [Frozen],
+    pub(crate) message: Option<&'a [u8]>,
+    pub(crate) payload: &'a [Frozen],
+    pub(crate) invalidate: Option<u32>,
+    pub(crate) immediate: Option<u32>,
+}
 
 /// A transfer, a message, or one and then the other: one doorbell and one completion.
 ///
-/// `op` is the protocol's own, and comes back in [`Protocol::done`](super::Protocol::done). A
+/// `op` is the protocol's own, and comes back in [`Protocol::done`](crate::conn::Protocol::done). A
 /// transfer fills its regions in turn, so the last ones may be left partly or wholly unused. A
 /// message arrives after the bytes of the WRITE before it, and leaves after the READ before it
 /// has finished.
 #[must_use = "a batch does nothing until it is posted"]
 pub struct Batch<'a, Op> {
-    pub(super) op: Op,
-    pub(super) submission: Submission<'a>,
+    pub(crate) op: Op,
+    pub(crate) submission: Submission<'a>,
 }
 
 impl<'a, Op> Batch<'a, Op> {
@@ -49,7 +83,7 @@ impl<'a, Op> Batch<'a, Op> {
     }
 
     /// Ends the message with `payload`, which is not copied. It may lie in up to
-    /// [`Limits::payload_pages`](super::Limits::payload_pages) pages.
+    /// [`Limits::payload_pages`](crate::conn::Limits::payload_pages) pages.
     pub fn payload(mut self, payload: &'a [Frozen]) -> Self {
         self.submission.payload = payload;
         self

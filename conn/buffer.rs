@@ -1,10 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory for bulk data.
+//! Memory for bulk data: owned, shared and immutable, or on its way back with an error.
 
 use crate::{bindings, prelude::*, sys::alloc::Table};
 use core::{mem, ops::Range, ptr::NonNull};
-use kernel::{alloc::Flags, page::PAGE_SIZE, sync::Arc};
+use kernel::{
+    alloc::Flags,
+    page::PAGE_SIZE,
+    sync::{Arc, UniqueArc},
+};
 
 enum Memory {
     /// kmalloc aligns a block of this size to it. siw copies such memory where it would hand a
@@ -94,18 +98,18 @@ impl Buffer {
 
     /// Allocates `len` zeroes. Sleeps.
     pub fn new(len: usize) -> Result<Self> {
-        let mut buffer = Self::default();
-        buffer.resize(len)?;
-        Ok(buffer)
+        Self::zeroes(len, false)
     }
 
     /// Like [`Self::new`], and charges the pages, with any that are added later, to the memory
     /// cgroup of the task that allocates them. Sleeps.
     pub fn accounted(len: usize) -> Result<Self> {
-        let mut buffer = Self {
-            accounted: true,
-            ..Self::default()
-        };
+        Self::zeroes(len, true)
+    }
+
+    fn zeroes(len: usize, accounted: bool) -> Result<Self> {
+        let chunks = Table::new();
+        let mut buffer = Self { chunks, accounted };
         buffer.resize(len)?;
         Ok(buffer)
     }
@@ -152,6 +156,20 @@ impl Buffer {
         Ok(buffer)
     }
 
+    /// Makes the bytes immutable and shareable, without copying them. Sleeps.
+    pub fn freeze(self) -> Result<Frozen, Failure> {
+        match UniqueArc::new_uninit(self.flags()) {
+            Ok(place) => Ok(Frozen {
+                range: 0..self.len(),
+                buffer: place.write(self).into(),
+            }),
+            Err(error) => Err(Failure {
+                error: error.into(),
+                buffer: self,
+            }),
+        }
+    }
+
     /// The number of bytes.
     pub fn len(&self) -> usize {
         self.chunks.last().map_or(0, |last| last.range().end)
@@ -173,7 +191,7 @@ impl Buffer {
             .inspect_err(|_| self.truncate(before))
     }
 
-    pub(super) fn flags(&self) -> Flags {
+    fn flags(&self) -> Flags {
         if self.accounted {
             GFP_KERNEL_ACCOUNT
         } else {
@@ -219,7 +237,7 @@ impl Buffer {
         Ok(())
     }
 
-    pub(super) fn truncate(&mut self, len: usize) {
+    pub(crate) fn truncate(&mut self, len: usize) {
         let index = self.chunk_at(len);
         if let Some(chunk) = self.chunks.get_mut(index) {
             chunk.len = len as u32 - chunk.start;
@@ -257,10 +275,7 @@ impl Buffer {
     /// Only the rest of a page that `at` falls inside is copied, and not even that if it is lent.
     pub fn split_off(&mut self, at: usize) -> Result<Self> {
         self.check_range(at, 0)?;
-        let mut tail = Self {
-            accounted: self.accounted,
-            ..Self::default()
-        };
+        let mut tail = Self::zeroes(0, self.accounted)?;
         let mut first_whole = self.chunk_at(at);
         tail.chunks
             .reserve(self.chunks.len() - first_whole, self.flags())?;
@@ -302,7 +317,7 @@ impl Buffer {
     }
 
     /// Yields nothing that is empty.
-    pub(super) fn chunks_in(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
+    fn chunks_in(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
         let chunks = self.chunks[self.chunk_at(range.start)..].iter();
         chunks.map_while(move |chunk| chunk.bytes().get(overlap(chunk, &range)?))
     }
@@ -347,4 +362,68 @@ fn overlap(chunk: &Chunk, range: &Range<usize>) -> Option<Range<usize>> {
     let own = chunk.range();
     let (start, end) = (own.start.max(range.start), own.end.min(range.end));
     (start < end).then(|| start - own.start..end - own.start)
+}
+
+/// A range of a [`Buffer`] that has become immutable. Clones and slices share its pages, and keep
+/// all of them allocated. No method sleeps.
+///
+/// # Invariants
+///
+/// `range` is within `buffer`.
+#[derive(Clone)]
+pub struct Frozen {
+    buffer: Arc<Buffer>,
+    range: Range<usize>,
+}
+
+impl Frozen {
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.range.is_empty()
+    }
+
+    /// Shares some of the bytes. Fails with `EINVAL` if `range` is not within them.
+    pub fn slice(&self, range: Range<usize>) -> Result<Self> {
+        if range.start > range.end || range.end > self.len() {
+            return Err(EINVAL);
+        }
+        Ok(Self {
+            buffer: self.buffer.clone(),
+            range: self.range.start + range.start..self.range.start + range.end,
+        })
+    }
+
+    /// The bytes, at most a page at a time.
+    pub fn chunks(&self) -> impl Iterator<Item = &[u8]> {
+        self.buffer.chunks_in(self.range.clone())
+    }
+
+    /// Gives the whole buffer back if this was the last reference to it, and `None` otherwise.
+    ///
+    /// An operation holds references to its sources until it is over. If every holder calls this,
+    /// exactly one gets the buffer.
+    pub fn thaw(self) -> Option<Buffer> {
+        Arc::into_unique_or_drop(self.buffer).map(|mut last| mem::take(&mut *last))
+    }
+}
+
+/// An operation that was refused or has failed. `?` keeps only the error.
+#[non_exhaustive]
+pub struct Failure {
+    /// The operation's first real error; `ECONNRESET` if it was only cut off.
+    pub error: Error,
+    /// The buffer, which may be partly written. It is empty only if the device would not
+    /// destroy the QP, so that the pages had to be leaked.
+    pub buffer: Buffer,
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.error
+    }
 }

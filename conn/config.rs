@@ -1,12 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a connection asks of its device.
+//! What a connection asks of its device, and what the device can do for it.
 
-use super::limits::Limits;
-use crate::{prelude::*, rw};
+use crate::{
+    bindings,
+    compat::limit,
+    prelude::*,
+    rw::{self, Policy, Provision},
+    verbs::{
+        driver::{self, Driver, Transport},
+        Port,
+    },
+};
 use core::ops::RangeInclusive;
-use kernel::sizes::SZ_1M;
+use kernel::{page::PAGE_SIZE, sizes::SZ_1M};
 
+/// More SGEs would make every entry of a hardware queue larger.
+const MAX_SGES: u32 = 16;
 const MAX_MESSAGE: usize = SZ_1M;
 /// Both counts have three bits on the wire.
 const MAX_RETRIES: u8 = 7;
@@ -24,7 +34,7 @@ pub struct Config<'a> {
     /// The longest message in either direction, without its payload, up to 1 MiB.
     pub max_message: usize,
     /// How many more bytes an incoming message may have. They land in pages of their own, which
-    /// [`Received::take_payload`](super::Received::take_payload) hands over without a copy.
+    /// [`Received::take_payload`](crate::conn::Received::take_payload) hands over without a copy.
     pub max_payload: usize,
     /// The longest READ or WRITE.
     pub max_transfer: usize,
@@ -75,7 +85,7 @@ impl Default for Config<'_> {
 
 impl Config<'_> {
     /// The send queue entries in all, if the device has room for this connection.
-    pub(super) fn check(&self, limits: &Limits) -> Result<u32> {
+    pub(crate) fn check(&self, limits: &Limits) -> Result<u32> {
         if self.send_queue.min(self.receives).min(self.mr_depth) == 0
             || !(1..=MAX_MESSAGE).contains(&self.max_message)
             || self.transfer_mrs.is_empty()
@@ -100,5 +110,81 @@ impl Config<'_> {
             return Err(E2BIG);
         }
         Ok(entries)
+    }
+}
+
+/// What the device of an [`Endpoint`](crate::conn::Endpoint) allows one connection.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most send queue entries, those of registrations included.
+    pub send_queue: u32,
+    /// The most for [`Config::receives`].
+    pub receives: u32,
+    /// The most MRs, which all connections of the device share.
+    pub mrs: u32,
+    /// The most pages in an MR; 0 if the device lacks fast registration.
+    pub mr_depth: u32,
+    /// The most for [`Config::max_payload`].
+    pub payload: usize,
+    /// The most pages, whole or in part, that the payload of one Send may lie in.
+    pub payload_pages: u32,
+    /// How many completion vectors there are to choose from.
+    pub completion_vectors: u32,
+    pub(crate) driver: Driver,
+    pub(crate) transport: Transport,
+    pub(crate) send_sges: u32,
+    pub(crate) read_sges: u32,
+    pub(crate) responder_resources: u8,
+    pub(crate) initiator_depth: u8,
+    policy: Policy,
+}
+
+impl Limits {
+    pub(crate) fn new(port: Port<'_>, number: u32) -> Self {
+        let device = port.device().attributes();
+        let extensions = bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64;
+        let registers = device.device_cap_flags & extensions != 0;
+        // Both queues share one CQ, and each keeps an entry for draining.
+        let queue = limit(device.max_qp_wr)
+            .min(limit(device.max_cqe) / 2)
+            .saturating_sub(1);
+        let send_sges = limit(device.max_send_sge).min(MAX_SGES);
+        let receive_sges = limit(device.max_recv_sge).min(MAX_SGES);
+        Self {
+            send_queue: queue,
+            receives: queue,
+            mrs: limit(device.max_mr),
+            mr_depth: Provision::new(port).mr_depth() * u32::from(registers),
+            payload: receive_sges.saturating_sub(1) as usize * PAGE_SIZE,
+            payload_pages: send_sges.saturating_sub(1),
+            completion_vectors: driver::completion_vectors(port.device()),
+            driver: Driver::of(port.device()),
+            transport: Transport::of(port, number),
+            send_sges,
+            read_sges: send_sges.min(limit(device.max_sge_rd)),
+            responder_resources: device.max_qp_rd_atom.try_into().unwrap_or(u8::MAX),
+            initiator_depth: device.max_qp_init_rd_atom.try_into().unwrap_or(u8::MAX),
+            policy: Policy {
+                iwarp: port.is_iwarp(),
+                max_sgl_rd: device.max_sgl_rd,
+                force_mr: false,
+            },
+        }
+    }
+
+    pub(crate) fn policy(&self, force_mr: bool) -> Policy {
+        Policy {
+            force_mr,
+            ..self.policy
+        }
+    }
+
+    pub(crate) fn require_fast_registration(&self) -> Result {
+        if self.mr_depth == 0 {
+            pr_err!("the device lacks fast registration (IB_DEVICE_MEM_MGT_EXTENSIONS)\n");
+            return Err(EOPNOTSUPP);
+        }
+        Ok(())
     }
 }

@@ -1,33 +1,54 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A connection's state machine. It runs under the connection's mutex, and never waits.
+//! A connection's state machine: it posts, handles completions, and has the events for callbacks.
 //!
-//! Posting holds the mutex too, so a completion that comes before its post has returned is simply
-//! handled afterwards. This file has what follows a post; `post.rs` has what leads to one.
+//! It runs under the connection's mutex, and never waits. Posting holds the mutex too, so a
+//! completion that comes before its post has returned is simply handled afterwards.
+//!
+//! A method that returns `Ok(None)` started nothing, and is worth calling again once there is more
+//! room. It looks for room before it builds anything, so an operation is built and counted once.
+//! `in_turn` is false for a thread that others are waiting ahead of. Reclaim may need this
+//! connection to write, so no allocation starts I/O.
+//!
+//! The steps of [`Engine::submit`] and [`Engine::finish`] are inlined, or skipped if they have
+//! nothing to do. Together that takes a 64-byte message from 4,040 instructions to 3,750.
+
+mod keys;
+mod operation;
+mod qp;
+mod receive;
+mod registration;
+mod transfer;
+
+pub(crate) use operation::{Holder, Outcome};
+pub(crate) use qp::{OwnedQp, PoolKind};
+pub use receive::{Message, Received};
+pub use transfer::Cost;
 
 use super::{
-    chain::Chain,
-    config::Config,
-    events::Backlog,
-    growth::Growth,
-    limits::Limits,
-    operations::{Holder, Operations, Outcome},
-    queues::{Pool, Queues},
-    receives::Receives,
-    tag::Tag,
-    transfer::Layout,
-    waiters::{Line, Waiters},
+    batch::Submission,
+    buffer::Frozen,
+    config::{Config, Limits},
+    status::Ending,
+    wait::{FifoWaiters, Waiters},
 };
 use crate::{
     prelude::*,
-    sys::alloc::Table,
+    rw::WRS_PER_MR,
+    sys::alloc::{NoIo, Table},
     verbs::{
         cm::CmId,
-        cq::{Completion, CqHandler},
+        cq::{Completion, CqHandler, Tag},
+        driver::Transport,
+        wr::{self, SendKind, WrChain},
+        Direction,
     },
 };
 use core::mem;
 use kernel::sync::Arc;
+use operation::{Operations, PoolSize};
+use receive::{ReceiveBuffer, ReceiveRing};
+use transfer::TransferLayout;
 
 /// A connection's counters.
 #[derive(Clone, Copy, Debug, Default)]
@@ -45,67 +66,125 @@ pub struct Usage {
     pub invalidated_by_peer: u64,
 }
 
-/// # Invariants
-///
-/// While anything in `operations` or `receives` is posted, its mappings hold the CQ, and the CQ
-/// holds the engine's owner. So the engine is never dropped before [`Engine::release_memory`].
-pub(super) struct Engine {
-    /// `None` before the start, and once the QP is drained.
-    pub(super) queues: Option<Arc<Queues>>,
-    /// Whether the peer answers READs; `None` until the connection is established.
-    pub(super) peer_answers_reads: Option<bool>,
-    /// Why nothing more may be posted.
-    pub(super) fault: Option<Error>,
-    /// `Some` once all memory is released, with whether any message or transfer was cut off.
-    pub(super) ended: Option<bool>,
-    pub(super) operations: Operations,
-    pub(super) receives: Receives,
-    pub(super) pools: [Growth; 2],
-    pub(super) chain: Chain,
-    pub(super) layout: Layout,
-    /// The registrations, oldest first, and how many of the newest wait for a Send.
-    pub(super) registrations: Table<usize>,
-    pub(super) unposted: usize,
-    /// Registrations that are invalidated, and wait for the worker to prove their end.
-    pub(super) quiescing: Table<usize>,
-    pub(super) sends_posted: u64,
-    sends_completed: u64,
-    pub(super) usage: Usage,
-    /// Threads that wait to post, and to register. Neither kind holds the other up.
-    pub(super) lines: [Line; 2],
-    pub(super) receivers: Waiters,
-    pub(super) flushers: Waiters,
-    /// Whether room has come up since a callback's operation was last refused for want of it.
-    pub(super) room_since_refusal: Option<bool>,
-    /// `Some` while the timer is due, with the events that came before it.
-    pub(super) ahead_of_timer: Option<Backlog>,
-    /// This side has ended the connection, so its protocol is to hear no more messages.
-    pub(super) has_hung_up: bool,
-    pub(super) needs_worker: bool,
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Peer {
+    NotConnected,
+    AnswersReads,
+    AnswersNoReads,
 }
 
+/// Whether teardown has released all memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Ended {
+    NotYet,
+    Idle,
+    /// A message or a transfer was still in flight.
+    CutOff,
+}
+
+/// Where a protocol stands that was refused for want of room.
+#[derive(Clone, Copy, PartialEq)]
+enum RoomWait {
+    NotWanted,
+    Wanted,
+    /// The protocol has yet to hear of it.
+    Found,
+}
+
+/// The operations that are registrations, by their indices.
+#[derive(Default)]
+struct Registrations {
+    /// Oldest first.
+    live: Table<usize>,
+    /// How many of the newest wait for a Send.
+    unposted: usize,
+    /// Those that are invalidated, and wait for the worker to prove their end.
+    quiescing: Table<usize>,
+    needs_grace_period: bool,
+    sends_posted: u64,
+    sends_completed: u64,
+}
+
+/// A call of [`Protocol`](super::Protocol), with a number in place of an operation.
+pub(crate) enum Event<'a> {
+    Established(&'a [u8]),
+    Received(Received<'a>),
+    Done(usize, Outcome),
+    Ready,
+    Timer,
+    Closed(&'a Ending),
+}
+
+/// How many outcomes and messages waited for their callbacks at some moment, and still do.
+#[derive(Clone, Copy)]
+pub(crate) struct EventCount {
+    outcomes: usize,
+    messages: usize,
+}
+
+/// The events that one thread delivers in a row: only those that waited when it began. So no kind
+/// of event holds off another, nor the thread's other work, however fast new ones come.
+pub(crate) struct Round {
+    left: EventCount,
+    had_ready: bool,
+    had_timer: bool,
+    /// The ring's spare buffer, and then the one with the message that is being delivered.
+    buffer: Option<KBox<ReceiveBuffer>>,
+}
+
+/// # Invariants
+///
+/// `qp` keeps the device and the CQ, which holds the engine's owner. Teardown keeps both from
+/// [`Engine::release_qp`] until [`Engine::release_memory`], so no mapping is dropped before that.
+pub(crate) struct Engine {
+    /// `None` before the start, and once the QP is drained.
+    pub(crate) qp: Option<Arc<OwnedQp>>,
+    pub(crate) peer: Peer,
+    /// Why nothing more may be posted.
+    pub(crate) fault: Option<Error>,
+    pub(crate) ended: Ended,
+    pub(crate) operations: Operations,
+    pub(crate) pools: [PoolSize; 2],
+    receives: ReceiveRing,
+    registrations: Registrations,
+    chain: WrChain,
+    layout: TransferLayout,
+    pub(crate) usage: Usage,
+    /// Threads that wait to post, and to register. Neither kind holds the other up.
+    pub(crate) lines: [FifoWaiters; 2],
+    pub(crate) receivers: Waiters,
+    pub(crate) flushers: Waiters,
+    /// Teardown, while a callback is running.
+    pub(crate) after_callback: Waiters,
+    room: RoomWait,
+    /// `Some` while the timer is due, with the events that came before it.
+    pub(crate) ahead_of_timer: Option<EventCount>,
+    /// This side has ended the connection, so its protocol is to hear no more messages.
+    pub(crate) has_hung_up: bool,
+    /// There is slow work to do, or a new fault to tear the connection down for.
+    pub(crate) needs_worker: bool,
+}
+
+// Its life.
 impl Engine {
-    pub(super) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         Ok(Self {
-            queues: None,
-            peer_answers_reads: None,
+            qp: None,
+            peer: Peer::NotConnected,
             fault: None,
-            ended: None,
+            ended: Ended::NotYet,
             operations: Operations::default(),
-            receives: Receives::default(),
             pools: Default::default(),
-            chain: Chain::default(),
-            layout: Layout::default(),
-            registrations: Table::new(),
-            unposted: 0,
-            quiescing: Table::new(),
-            sends_posted: 0,
-            sends_completed: 0,
+            receives: ReceiveRing::default(),
+            registrations: Registrations::default(),
+            chain: WrChain::default(),
+            layout: TransferLayout::default(),
             usage: Usage::default(),
-            lines: [Line::new()?, Line::new()?],
+            lines: [FifoWaiters::new()?, FifoWaiters::new()?],
             receivers: Waiters::new()?,
             flushers: Waiters::new()?,
-            room_since_refusal: None,
+            after_callback: Waiters::new()?,
+            room: RoomWait::NotWanted,
             ahead_of_timer: None,
             has_hung_up: false,
             needs_worker: false,
@@ -114,7 +193,7 @@ impl Engine {
 
     /// Creates the QP and the pools, and posts the receives. Returns how many operations there can
     /// be at a time. Call once. Sleeps.
-    pub(super) fn start(
+    pub(crate) fn start(
         &mut self,
         cm: &Arc<CmId>,
         handler: Arc<dyn CqHandler>,
@@ -124,185 +203,41 @@ impl Engine {
     ) -> Result<usize> {
         let mrs = *config.registration_mrs.end() as usize;
         let operations = config.send_queue as usize + mrs;
-        let queues = Queues::new(
-            cm,
-            handler,
-            config,
-            limits,
-            operations.max(config.receives as usize),
-        )?;
-        let pooled = limits.mr_depth > 0 && limits.policy(config.force_mr).uses_mrs();
-        let transfer_mrs = if pooled {
-            &config.transfer_mrs
-        } else {
-            &(0..=0)
-        };
+        let indices = operations.max(config.receives as usize);
+        let qp = OwnedQp::new(cm, handler, config, limits, indices)?;
         self.operations = Operations::new(operations, config.send_queue);
-        self.chain = Chain::new(mrs)?;
-        self.quiescing = Table::with_capacity(operations, GFP_KERNEL)?;
-        self.pools = [
-            Growth::start(&queues, Pool::Transfers, transfer_mrs)?,
-            Growth::start(&queues, Pool::Registrations, &config.registration_mrs)?,
-        ];
-        self.note_pool_sizes();
-        let queues = self.queues.insert(queues);
+        self.chain = WrChain::new(mrs, limits.send_sges as usize)?;
+        self.registrations.quiescing = Table::with_capacity(operations, GFP_KERNEL)?;
+        let pooled = limits.mr_depth > 0 && limits.policy(config.force_mr).uses_mrs();
+        let transfers = pooled.then_some((PoolKind::Transfers, &config.transfer_mrs));
+        let registrations = Some((PoolKind::Registrations, &config.registration_mrs));
+        for (pool, sizes) in [transfers, registrations].into_iter().flatten() {
+            qp.grow(pool, *sizes.start())?;
+            self.pools[pool as usize] = PoolSize::new(*sizes.start(), *sizes.end());
+        }
+        self.pools_changed();
+        let qp = self.qp.insert(qp);
         // SAFETY: By the type invariant, the ring stays until the QP is destroyed.
-        unsafe { self.receives.fill(queues, config, has_callbacks)? };
+        unsafe { self.receives.fill(qp, config, has_callbacks)? };
         Ok(operations)
     }
 
-    /// # Safety
-    ///
-    /// The completion must come from the connection's CQ, in order and once.
-    pub(super) unsafe fn complete(&mut self, completion: Completion) {
-        // SAFETY: The queues are the connection's, so it comes from their CQ.
-        self.with_queues(|engine, queues| unsafe { engine.complete_on(queues, completion) });
-    }
-
-    /// Lends out both the engine and its queues, which it lacks meanwhile.
-    #[inline(always)]
-    pub(super) fn with_queues<T>(
-        &mut self,
-        step: impl FnOnce(&mut Self, &Queues) -> T,
-    ) -> Option<T> {
-        let queues = self.queues.take()?;
-        let result = step(self, &queues);
-        self.queues = Some(queues);
-        Some(result)
-    }
-
-    /// # Safety
-    ///
-    /// The completion must come from the CQ of `queues`, in order and once.
-    unsafe fn complete_on(&mut self, queues: &Queues, completion: Completion) {
-        match (Tag::from(completion.tag), completion.status) {
-            (Tag::Inner(index) | Tag::Last(index), Err(error)) => {
-                self.operations.fail(index, error)
-            }
-            // SAFETY: Requests run in order, but for READs, which end a chain or are fenced.
-            (Tag::Last(index), Ok(())) => unsafe { self.chain_succeeded(queues, index) },
-            (Tag::Receive(index), Ok(())) => {
-                let key = completion.arrival.invalidated;
-                if key.is_some_and(|key| !self.invalidated_by_peer(queues, key)) {
-                    self.fault.get_or_insert(EPROTO);
-                    return;
-                }
-                // SAFETY: The receive has succeeded.
-                unsafe { self.receives.complete(index, completion.arrival) };
-                self.receivers.wake_one();
-            }
-            (Tag::Inner(_), Ok(())) | (Tag::Receive(_), Err(_)) => {}
-        }
-    }
-
-    /// # Safety
-    ///
-    /// Every request of the operation must have succeeded.
-    unsafe fn chain_succeeded(&mut self, queues: &Queues, index: usize) {
-        let Some(work) = self.operations.work(index) else {
-            return;
-        };
-        self.sends_completed = work.send.unwrap_or(self.sends_completed);
-        match work.keys.quiescence(queues) {
-            Some(needs) if needs.new_mr || needs.grace_period => {
-                if needs.new_mr {
-                    self.pools[Pool::Registrations as usize].retire(work.keys.retire(queues));
-                }
-                // There is room for every operation.
-                let _ = self.quiescing.push_within_capacity(index);
-                self.needs_worker = true;
-            }
-            // SAFETY: A registration's chain is its LOCAL_INVs, which are proof on this device. An
-            // iWARP READ's ends with the invalidation of its sink, by what also places the bytes.
-            _ => unsafe { self.finish(queues, index) },
-        }
-    }
-
-    /// Ends an operation with success, unless it has failed.
-    ///
-    /// # Safety
-    ///
-    /// The device must be done with it, and no access through its keys possible or under way.
-    pub(super) unsafe fn finish(&mut self, queues: &Queues, index: usize) {
-        let was_full = self.operations.is_full();
-        let Some(work) = self.operations.work(index) else {
-            return;
-        };
-        let was_registration = work.keys.quiescence(queues).is_some();
-        self.pools[Pool::Transfers as usize].give_back(work.transfer_mrs);
-        if was_registration {
-            self.pools[Pool::Registrations as usize].give_back(work.keys.len());
-            self.registrations.retain(|&mut other| other != index);
-        }
-        // SAFETY: The device is done with it, as the caller promises.
-        unsafe {
-            work.release_mrs(queues);
-            self.operations.end(index);
-        }
-        self.announce_room(was_registration || was_full);
-        if self.operations.is_queue_empty() {
-            self.flushers.wake_all();
-        }
-    }
-
-    /// Returns whether the key was the peer's to invalidate.
-    fn invalidated_by_peer(&mut self, queues: &Queues, key: u32) -> bool {
-        let known = self.registrations.iter().any(|&index| {
-            let work = self.operations.work(index);
-            work.is_some_and(|work| {
-                work.keys
-                    .invalidated_by_peer(queues, key, self.sends_completed)
-            })
-        });
-        self.usage.invalidated_by_peer += u64::from(known);
-        known
-    }
-
-    pub(super) fn announce_room(&mut self, for_registrations: bool) {
-        self.lines[Pool::Transfers as usize].wake();
-        if for_registrations {
-            self.lines[Pool::Registrations as usize].wake();
-        }
-        self.room_since_refusal = self.room_since_refusal.map(|_| true);
-    }
-
-    /// Runs something that may free a place in the table of operations.
-    pub(super) fn vacating<T>(&mut self, change: impl FnOnce(&mut Operations) -> T) -> T {
-        let was_full = self.operations.is_full();
-        let result = change(&mut self.operations);
-        if was_full && !self.operations.is_full() {
-            self.announce_room(true);
-        }
-        result
-    }
-
-    /// For an operation that has ended.
-    pub(super) fn collect(&mut self, index: usize) -> Outcome {
-        self.vacating(|operations| operations.vacate(index))
-    }
-
-    pub(super) fn pass_to(&mut self, index: usize, holder: Holder) {
-        self.vacating(|operations| operations.pass_to(index, holder));
-    }
-
-    pub(super) fn flush(&self) -> Result<Option<()>> {
-        match self.ended {
-            Some(true) => Err(ENOTCONN),
-            _ => Ok(self.operations.is_queue_empty().then_some(())),
-        }
-    }
-
-    /// Records the worker's attempt to add `count` MRs to a pool.
-    pub(super) fn grown(&mut self, pool: Pool, count: u32, result: Result) {
-        self.pools[pool as usize].record(count, result);
-        self.note_pool_sizes();
-        self.announce_room(true);
-    }
-
-    fn note_pool_sizes(&mut self) {
+    /// Call after an attempt to grow a pool, even one that failed.
+    pub(crate) fn pools_changed(&mut self) {
         let [transfers, registrations] = self.pools.each_ref().map(|pool| pool.size);
         self.usage.transfer_mrs = self.usage.transfer_mrs.max(transfers);
         self.usage.registration_mrs = self.usage.registration_mrs.max(registrations);
+        self.announce_room(true);
+    }
+
+    fn is_open(&self) -> bool {
+        self.fault.is_none() && self.peer != Peer::NotConnected
+    }
+
+    /// Stops all posting. The first error stays.
+    pub(crate) fn fail(&mut self, error: Error) {
+        self.needs_worker |= self.fault.is_none();
+        self.fault.get_or_insert(error);
     }
 
     /// Returns every MR, to be destroyed with its pool, and lets go of the QP.
@@ -310,11 +245,11 @@ impl Engine {
     /// # Safety
     ///
     /// The QP must be drained for good.
-    pub(super) unsafe fn release_queues(&mut self) {
-        if let Some(queues) = self.queues.take() {
-            for work in self.operations.running() {
+    pub(crate) unsafe fn release_qp(&mut self) {
+        if let Some(qp) = self.qp.take() {
+            for resources in self.operations.running() {
                 // SAFETY: The QP is drained for good.
-                unsafe { work.release_mrs(&queues) };
+                unsafe { resources.release_mrs(&qp) };
             }
         }
     }
@@ -323,18 +258,389 @@ impl Engine {
     ///
     /// # Safety
     ///
-    /// [`Self::release_queues`] must have run. Unless `leak` is set, the QP must be destroyed.
-    pub(super) unsafe fn release_memory(&mut self, leak: bool) {
-        for index in mem::take(&mut self.quiescing).into_iter().filter(|_| !leak) {
+    /// [`Self::release_qp`] must have run, and the device still exist. Unless `leak` is set, the QP
+    /// must be destroyed.
+    pub(crate) unsafe fn release_memory(&mut self, leak: bool) {
+        let quiescing = mem::take(&mut self.registrations.quiescing);
+        for index in quiescing.into_iter().filter(|_| !leak) {
             // SAFETY: The QP is destroyed, which is all that the invalidation still lacked.
             unsafe { self.operations.end(index) };
         }
+        // SAFETY: The QP is destroyed unless `leak` is set.
+        unsafe { self.receives.release(leak) };
+        let is_idle = self.operations.is_queue_empty();
+        self.ended = if is_idle { Ended::Idle } else { Ended::CutOff };
         // SAFETY: The QP is destroyed unless `leak` is set, and the MRs are released.
-        unsafe {
-            self.receives.release(leak);
-            self.ended = Some(self.operations.end_all(leak));
-        }
+        unsafe { self.operations.end_all(leak) };
         self.receivers.wake_all();
         self.flushers.wake_all();
+    }
+}
+
+/// Checks all that does not depend on the connection's state. Returns the request that ends the
+/// chain, unless the transfer ends it.
+#[inline(always)]
+fn check(submission: &Submission<'_>, qp: &OwnedQp) -> Result<Option<SendKind>> {
+    let (message, payload) = (submission.message, submission.payload);
+    let sources = submission.sources.iter().map(Frozen::len);
+    let len = sources.fold(submission.buffer.len(), usize::saturating_add);
+    if message.is_some_and(|bytes| bytes.len() > qp.max_message) || len > qp.max_transfer {
+        return Err(EMSGSIZE);
+    }
+    let pages = || payload.iter().flat_map(Frozen::chunks);
+    if !payload.is_empty() && pages().nth(qp.limits.payload_pages as usize).is_some() {
+        return Err(E2BIG);
+    }
+    let sends = message.is_some() || !payload.is_empty();
+    let transfer = submission.transfer;
+    let kind = match (submission.invalidate, submission.immediate, transfer) {
+        (Some(key), None, _) => {
+            qp.limits.require_fast_registration()?;
+            SendKind::Invalidate(key)
+        }
+        (None, Some(_), _) if qp.limits.transport == Transport::Iwarp => return Err(EOPNOTSUPP),
+        (None, Some(data), Some((Direction::Write, regions))) if !sends => {
+            // It has no bytes, but some devices check the key all the same.
+            let region = regions.iter().find(|region| region.len > 0);
+            SendKind::WriteImmediate(data, region.map_or((0, 0), |to| (to.addr, to.key)))
+        }
+        (None, Some(data), _) => SendKind::Immediate(data),
+        (None, None, _) if sends => SendKind::Plain,
+        (None, None, Some(_)) => return Ok(None),
+        (None, None, None) | (Some(_), Some(_), _) => return Err(EINVAL),
+    };
+    Ok(Some(kind))
+}
+
+// From a submission to its outcome.
+impl Engine {
+    /// Starts a transfer, a message or both, and returns the operation's index.
+    ///
+    /// A post that the device refuses counts as started, since a part of the chain may be running.
+    #[inline(always)]
+    pub(crate) fn submit(
+        &mut self,
+        submission: &mut Submission<'_>,
+        holder: Holder,
+        in_turn: bool,
+    ) -> Result<Option<usize>> {
+        const POOL: PoolKind = PoolKind::Transfers;
+        let is_open = self.is_open();
+        let qp = self.qp.as_deref().filter(|_| is_open).ok_or(ENOTCONN)?;
+        let _no_io = NoIo::enter();
+        let last = check(submission, qp)?;
+        let (mut cost, mut parts, layout) = (Cost::default(), 0, &mut self.layout);
+        if let Some((direction, regions)) = submission.transfer {
+            if direction == Direction::Read && self.peer != Peer::AnswersReads {
+                return Err(EOPNOTSUPP);
+            }
+            let sources = || submission.sources.iter().flat_map(Frozen::chunks);
+            cost = match submission.sources {
+                [] => layout.cut(qp, submission.buffer.chunks(), regions, direction)?,
+                _ => layout.cut(qp, sources(), regions, direction)?,
+            };
+            parts = layout.parts.len();
+        }
+        let (size, own) = (self.operations.queue_size, u32::from(last.is_some()));
+        if parts.max((WRS_PER_MR * cost.mrs) as usize) + own as usize > size as usize {
+            return Err(E2BIG);
+        }
+        // Adjacent pages can make it fit even if the estimate does not.
+        let estimate = cost.wrs.saturating_add(own).min(size);
+        let free_mrs = self.pools[POOL as usize].free();
+        if cost.mrs > free_mrs || !in_turn || !self.operations.has_room(estimate) {
+            return self.await_room(POOL, cost.mrs);
+        }
+
+        self.chain.clear();
+        let resources = self.operations.vacancy()?;
+        // SAFETY: They are idle, and the buffer goes into the operation unless this is undone.
+        let built = unsafe { resources.build(qp, submission, layout, &mut self.chain) };
+        resources.transfer_mrs = cost.mrs;
+        let wrs = match built.map(|wrs| wrs.saturating_add(own)) {
+            Ok(wrs) if self.operations.has_room(wrs) => wrs,
+            refused => {
+                // SAFETY: Nothing was posted.
+                unsafe { self.operations.vacancy()?.undo(qp) };
+                return match refused {
+                    Ok(wrs) if wrs > size => Err(E2BIG),
+                    Ok(_) => Ok(None),
+                    // Bounce buffers can cut the pages up for more MRs than were set aside.
+                    Err(EAGAIN | E2BIG) => self.await_room(POOL, free_mrs.saturating_add(1)),
+                    Err(error) => Err(error),
+                };
+            }
+        };
+        self.pools[POOL as usize].in_use += cost.mrs;
+        let index = self.operations.start(&mut submission.buffer, wrs, holder)?;
+        let after_read = matches!(submission.transfer, Some((Direction::Read, _)));
+        let mut posted = last.map_or(Ok(()), |kind| self.end_chain(index, kind, after_read));
+        if posted.is_ok() {
+            // SAFETY: The operation holds all that the chain names, the REG_MRs aside, whose own
+            // operations end only after this Send or a later request.
+            posted = unsafe { self.post(index) };
+        }
+        match (posted.inspect_err(|&e| self.abandon(index, e)), holder) {
+            // There is no other way to tell.
+            (Err(error), Holder::Nobody) => Err(error),
+            _ => Ok(Some(index)),
+        }
+    }
+
+    /// Like [`Self::submit`], for a protocol. It is not inlined, so the engine stays in the library.
+    pub(crate) fn submit_now(&mut self, submission: &mut Submission<'_>, holder: Holder) -> Result {
+        let index = self.submit(submission, holder, true)?;
+        index.map(drop).ok_or_else(|| self.want_room())
+    }
+
+    /// Turns an operation away for now, and has the pool grow if it lacks `mrs` free MRs.
+    fn await_room<T>(&mut self, pool: PoolKind, mrs: u32) -> Result<Option<T>> {
+        let pool = &mut self.pools[pool as usize];
+        pool.request(mrs)?;
+        self.needs_worker |= mrs > pool.free() && pool.shortfall() > 0;
+        Ok(None)
+    }
+
+    /// Ends the chain with the message, behind the REG_MRs that wait for a Send.
+    fn end_chain(&mut self, index: usize, kind: SendKind, after_read: bool) -> Result {
+        self.chain.end_with(kind, after_read);
+        if let SendKind::WriteImmediate(..) = kind {
+            return Ok(());
+        }
+        let all = &mut self.registrations;
+        all.sends_posted += 1;
+        self.operations.resources(index).ok_or(EINVAL)?.send = Some(all.sends_posted);
+        for &registration in &all.live[all.live.len() - mem::take(&mut all.unposted)..] {
+            let keys = &mut self.operations.resources(registration).ok_or(EINVAL)?.keys;
+            keys.register(&mut self.chain, all.sends_posted)?;
+            self.usage.registered += u64::from(keys.len());
+        }
+        Ok(())
+    }
+
+    /// Posts the operation's transfer and then the chain. If that fails, call [`Self::abandon`].
+    ///
+    /// # Safety
+    ///
+    /// The transfer must not have been posted. The MRs and the memory that the chain names must be
+    /// of operations that do not end before it.
+    #[inline(always)]
+    unsafe fn post(&mut self, index: usize) -> Result {
+        let qp = self.qp.as_deref().ok_or(EINVAL)?;
+        let transfer = &mut self.operations.resources(index).ok_or(EINVAL)?.transfer;
+        let cq = &qp.domain.cq;
+        let (last, others) = (cq.cqe(Tag::Last, index), cq.cqe(Tag::Unsignalled, index));
+        // SAFETY: It is posted below. If that fails, its MRs are never used again.
+        let first = unsafe { transfer.arm(last, self.chain.link(last)) };
+        // SAFETY: The operation ends only with its last request or, once it is abandoned, with the
+        // QP. The caller vouches for the others.
+        let posted = unsafe { wr::post_chain(qp.as_qp(), first, others) };
+        posted.inspect_err(|&error| transfer.post_failed(error))
+    }
+
+    /// A failed post may have left a part of the chain running, which only teardown can stop.
+    fn abandon(&mut self, index: usize, error: Error) {
+        self.operations.fail(index, error);
+        self.fail(error);
+    }
+
+    /// # Safety
+    ///
+    /// The completion must come from the connection's CQ, in order and once.
+    pub(crate) unsafe fn complete(&mut self, completion: Completion) {
+        let (index, Some(qp)) = (completion.index, &self.qp) else {
+            return;
+        };
+        match (completion.tag, completion.status) {
+            (Tag::Unsignalled | Tag::Last, Err(error)) => self.operations.fail(index, error),
+            (Tag::Last, Ok(())) => {
+                let Some(resources) = self.operations.resources(index) else {
+                    return;
+                };
+                let (all, keys) = (&mut self.registrations, &mut resources.keys);
+                all.sends_completed = resources.send.unwrap_or(all.sends_completed);
+                let needs = keys.quiescence.unwrap_or_default();
+                if !needs.new_mr && !needs.grace_period {
+                    // SAFETY: Requests run in order, but for READs, which end a chain or are
+                    // fenced. An iWARP READ ends with the invalidation of its sink, by what also
+                    // places the bytes. A registration's LOCAL_INVs are proof on this device.
+                    return unsafe { self.finish(index) };
+                }
+                if needs.new_mr {
+                    self.pools[PoolKind::Registrations as usize].retire(keys.retire(qp));
+                }
+                // There is room for every operation.
+                let _ = all.quiescing.push_within_capacity(index);
+                all.needs_grace_period |= needs.grace_period;
+                self.needs_worker = true;
+            }
+            (Tag::Receive, Ok(())) => {
+                let key = completion.arrival.invalidated;
+                if key.is_some_and(|key| !self.invalidated_by_peer(key)) {
+                    return self.fail(EPROTO);
+                }
+                // SAFETY: The receive has succeeded.
+                unsafe { self.receives.complete(index, completion.arrival) };
+                self.receivers.wake_one();
+            }
+            (Tag::Unsignalled, Ok(())) | (Tag::Receive, Err(_)) => {}
+        }
+    }
+
+    /// Ends an operation with success, unless it has failed.
+    ///
+    /// # Safety
+    ///
+    /// The device must be done with it, and no access through its keys possible or under way.
+    unsafe fn finish(&mut self, index: usize) {
+        let was_full = self.operations.is_full();
+        let (Some(qp), Some(resources)) = (&self.qp, self.operations.resources(index)) else {
+            return;
+        };
+        let was_registration = resources.keys.quiescence.is_some();
+        self.pools[PoolKind::Transfers as usize].in_use -= resources.transfer_mrs;
+        if was_registration {
+            self.pools[PoolKind::Registrations as usize].in_use -= resources.keys.len();
+            self.registrations.live.retain(|&mut other| other != index);
+        }
+        // SAFETY: The operation is over, with no access under way, as the caller promises.
+        unsafe { resources.release_mrs(qp) };
+        // SAFETY: The MRs were just released, and the device is done with the memory.
+        unsafe { self.operations.end(index) };
+        self.announce_room(was_registration || was_full);
+        if self.operations.is_queue_empty() {
+            self.flushers.wake_all();
+        }
+    }
+
+    pub(crate) fn announce_room(&mut self, for_registrations: bool) {
+        self.lines[PoolKind::Transfers as usize].first.wake_one();
+        if for_registrations {
+            self.lines[PoolKind::Registrations as usize]
+                .first
+                .wake_one();
+        }
+        if self.room == RoomWait::Wanted {
+            self.room = RoomWait::Found;
+        }
+    }
+
+    /// Has [`Event::Ready`] follow once there is more room, and returns the error until then.
+    pub(crate) fn want_room(&mut self) -> Error {
+        if self.room == RoomWait::NotWanted {
+            self.room = RoomWait::Wanted;
+        }
+        EAGAIN
+    }
+
+    /// Runs something that may free a place in the table of operations.
+    pub(crate) fn vacating<T>(&mut self, change: impl FnOnce(&mut Operations) -> T) -> T {
+        let was_full = self.operations.is_full();
+        let result = change(&mut self.operations);
+        if was_full && !self.operations.is_full() {
+            self.announce_room(true);
+        }
+        result
+    }
+
+    pub(crate) fn pass_to(&mut self, index: usize, holder: Holder) {
+        self.vacating(|operations| operations.pass_to(index, holder));
+    }
+
+    /// Copies the oldest message, and posts its receive again.
+    pub(crate) fn receive(&mut self) -> Result<Option<Message>> {
+        let _no_io = NoIo::enter();
+        let oldest = self.receives.oldest().and_then(|buffer| buffer.open());
+        let message = oldest.map(Received::into_message).transpose()?;
+        match message {
+            // SAFETY: The oldest message was just taken.
+            Some(_) => unsafe { self.repost_receive() },
+            None if self.ended != Ended::NotYet => return Err(ENOTCONN),
+            None => {}
+        }
+        Ok(message)
+    }
+
+    /// # Safety
+    ///
+    /// Call once after taking the oldest message from the ring.
+    unsafe fn repost_receive(&mut self) {
+        let qp = self.qp.as_deref().filter(|_| self.fault.is_none());
+        // SAFETY: The ring was filled for this QP, and the caller found its oldest buffer.
+        if let Err(error) = unsafe { self.receives.advance(qp) } {
+            self.fail(error);
+        }
+    }
+}
+
+// The events for a protocol.
+impl Engine {
+    pub(crate) fn waiting_events(&self) -> EventCount {
+        EventCount {
+            outcomes: self.operations.outcomes_for_callback,
+            messages: self.receives.unread,
+        }
+    }
+
+    /// Whether a new round would have something to deliver, on a connection that works.
+    pub(crate) fn has_event(&self) -> bool {
+        let EventCount { outcomes, messages } = self.waiting_events();
+        let is_due = self.room == RoomWait::Found || self.ahead_of_timer.is_some();
+        (outcomes > 0 || messages > 0 || is_due) && self.peer != Peer::NotConnected
+    }
+
+    pub(crate) fn begin_round(&mut self) -> Round {
+        Round {
+            left: self.waiting_events(),
+            had_ready: false,
+            had_timer: false,
+            buffer: self.receives.spare.take(),
+        }
+    }
+
+    pub(crate) fn end_round(&mut self, round: Round) {
+        self.receives.spare = round.buffer;
+    }
+
+    /// Outcomes come before messages, since they make the room that answering a message takes.
+    pub(crate) fn next_event<'a>(&mut self, round: &'a mut Round) -> Option<Event<'a>> {
+        if self.peer == Peer::NotConnected {
+            return None;
+        }
+        // What came in time goes before the timer, since it may set the timer again.
+        let is_next = |ahead: &mut EventCount| ahead.outcomes + ahead.messages == 0;
+        if !round.had_timer && self.ahead_of_timer.take_if(is_next).is_some() {
+            round.had_timer = true;
+            if self.fault.is_none() {
+                return Some(Event::Timer);
+            }
+        }
+        if round.left.outcomes > 0 {
+            round.left.outcomes -= 1;
+            if let Some(ahead) = &mut self.ahead_of_timer {
+                ahead.outcomes = ahead.outcomes.saturating_sub(1);
+            }
+            let (number, outcome) = self.vacating(Operations::collect_for_callback)?;
+            return Some(Event::Done(number, outcome));
+        }
+        if !round.had_ready && self.room == RoomWait::Found {
+            (round.had_ready, self.room) = (true, RoomWait::NotWanted);
+            if self.fault.is_none() {
+                return Some(Event::Ready);
+            }
+        }
+        if round.left.messages == 0 || self.has_hung_up {
+            return None;
+        }
+        round.left.messages -= 1;
+        if let Some(ahead) = &mut self.ahead_of_timer {
+            ahead.messages = ahead.messages.saturating_sub(1);
+        }
+        let buffer = round.buffer.as_mut()?;
+        mem::swap(buffer, self.receives.oldest()?);
+        // This comes before the callback, whose answer may let the peer send again at once.
+        // SAFETY: The oldest message was just taken.
+        unsafe { self.repost_receive() };
+        buffer.open().map(Event::Received)
     }
 }

@@ -2,7 +2,12 @@
 
 //! Claims on a buffer that the connection holds.
 
-use super::{buffer::Buffer, failure::Failure, link::Link, operations::Outcome, region::Region};
+use super::{
+    batch::Region,
+    buffer::{Buffer, Failure},
+    engine::{Ended, Holder, Outcome},
+    inner::Inner,
+};
 use crate::prelude::*;
 use kernel::{sync::Arc, time::Delta};
 
@@ -28,16 +33,16 @@ impl From<WaitError> for Error {
 /// Dropping it does not sleep: the connection frees the buffer once the operation is over.
 #[must_use = "only waiting tells whether the operation worked"]
 pub struct Pending {
-    pub(super) link: Arc<Link>,
-    pub(super) index: usize,
+    inner: Arc<Inner>,
+    index: usize,
     /// False once the outcome was taken, or left to a callback.
-    pub(super) has_claim: bool,
+    has_claim: bool,
 }
 
 impl Pending {
-    pub(super) fn new(link: &Arc<Link>, index: usize) -> Self {
+    pub(crate) fn new(inner: &Arc<Inner>, index: usize) -> Self {
         Self {
-            link: link.clone(),
+            inner: inner.clone(),
             index,
             has_claim: true,
         }
@@ -45,7 +50,7 @@ impl Pending {
 
     /// Waits until neither the device nor the peer can reach the buffer, and returns it.
     pub fn wait(mut self, timeout: Delta) -> Result<Buffer, WaitError> {
-        let Outcome { buffer, status } = match self.link.outcome(self.index, timeout) {
+        let Outcome { buffer, status } = match self.inner.outcome(self.index, timeout) {
             Ok(outcome) => outcome,
             Err(error) => return Err(WaitError::Unfinished(error, self)),
         };
@@ -60,7 +65,7 @@ impl Pending {
 impl Drop for Pending {
     fn drop(&mut self) {
         if self.has_claim {
-            self.link.disown(self.index);
+            self.inner.disown(self.index);
         }
     }
 }
@@ -70,14 +75,14 @@ impl Drop for Pending {
 /// Dropping it does not sleep: the connection invalidates the keys, and then frees the buffer.
 #[must_use = "dropping a registration invalidates it"]
 pub struct Registration {
-    pub(super) claim: Pending,
+    claim: Pending,
     regions: KVec<Region>,
 }
 
 impl Registration {
-    pub(super) fn new(link: &Arc<Link>, (index, regions): (usize, KVec<Region>)) -> Self {
+    pub(crate) fn new(inner: &Arc<Inner>, (index, regions): (usize, KVec<Region>)) -> Self {
         Self {
-            claim: Pending::new(link, index),
+            claim: Pending::new(inner, index),
             regions,
         }
     }
@@ -89,9 +94,23 @@ impl Registration {
 
     /// Invalidates the keys that the peer has not. Sleeps, but never waits for the send queue.
     pub fn invalidate(self) -> Pending {
+        self.claim.inner.engine().invalidate(self.claim.index);
         self.claim
-            .link
-            .with_engine(|engine| engine.invalidate(self.claim.index));
-        self.claim
+    }
+
+    /// Like [`Self::invalidate`], for a callback of the connection `inner`.
+    pub(crate) fn pass_to(&mut self, inner: &Arc<Inner>, holder: Holder) -> Result {
+        if !Arc::ptr_eq(inner, &self.claim.inner) {
+            return Err(EINVAL);
+        }
+        let mut engine = inner.engine();
+        // Teardown may have made its last call.
+        if engine.ended != Ended::NotYet {
+            return Err(ENOTCONN);
+        }
+        self.claim.has_claim = false;
+        engine.pass_to(self.claim.index, holder);
+        engine.invalidate(self.claim.index);
+        Ok(())
     }
 }

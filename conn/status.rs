@@ -2,18 +2,15 @@
 
 //! How far a connection has come, and why it ends. All of it can change where sleeping is a bug.
 
-use super::limits::Limits;
+use super::config::Limits;
 use crate::{
     prelude::*,
     sys::alloc::Table,
-    verbs::{
-        cm::Terms,
-        driver::{Driver, Transport},
-    },
+    verbs::{cm::Terms, driver::Transport},
 };
 
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-pub(super) enum Stage {
+pub(crate) enum Stage {
     #[default]
     New,
     AddressResolved,
@@ -22,13 +19,13 @@ pub(super) enum Stage {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct PrivateData {
+pub(crate) struct PrivateData {
     bytes: [u8; u8::MAX as usize],
     len: u8,
 }
 
 impl PrivateData {
-    pub(super) fn new(data: &[u8]) -> Self {
+    pub(crate) fn new(data: &[u8]) -> Self {
         let mut bytes = [0; u8::MAX as usize];
         let len = data.len().min(bytes.len());
         bytes[..len].copy_from_slice(&data[..len]);
@@ -38,23 +35,23 @@ impl PrivateData {
         }
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
+    pub(crate) fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len.into()]
     }
 }
 
 /// The [`Terms`] of the peer's connection request, or of its acceptance.
 #[derive(Clone, Copy)]
-pub(super) struct PeerTerms {
-    pub(super) private_data: PrivateData,
+pub(crate) struct PeerTerms {
+    pub(crate) private_data: PrivateData,
     /// As the connection manager has them: from our side.
-    pub(super) responder_resources: u8,
-    pub(super) initiator_depth: u8,
-    pub(super) is_request: bool,
+    pub(crate) responder_resources: u8,
+    pub(crate) initiator_depth: u8,
+    is_request: bool,
 }
 
 impl PeerTerms {
-    pub(super) fn new(terms: Terms<'_>, is_request: bool) -> Self {
+    pub(crate) fn new(terms: Terms<'_>, is_request: bool) -> Self {
         Self {
             private_data: PrivateData::new(terms.private_data),
             responder_resources: terms.responder_resources,
@@ -63,11 +60,10 @@ impl PeerTerms {
         }
     }
 
-    pub(super) fn answers_reads(&self, limits: &Limits) -> bool {
-        let depth = match (self.is_request, limits.transport, limits.driver) {
-            // In an acceptance siw swaps the two, and the iWARP adapters do not agree.
-            (false, Transport::Iwarp, Driver::Siw) => self.responder_resources,
-            (false, Transport::Iwarp, _) => self.responder_resources.max(self.initiator_depth),
+    pub(crate) fn answers_reads(&self, limits: &Limits) -> bool {
+        let depths = (self.responder_resources, self.initiator_depth);
+        let depth = match (self.is_request, limits.transport) {
+            (false, Transport::Iwarp) => limits.driver.iwarp_accepted_read_depth(depths),
             _ => self.initiator_depth,
         };
         depth.min(limits.initiator_depth) > 0
@@ -96,22 +92,22 @@ impl From<Ending> for Error {
 }
 
 #[derive(Default)]
-pub(super) struct Status {
-    pub(super) stage: Stage,
-    pub(super) peer: Option<PeerTerms>,
-    pub(super) rejection: Option<PrivateData>,
+pub(crate) struct Status {
+    pub(crate) stage: Stage,
+    pub(crate) peer: Option<PeerTerms>,
+    pub(crate) rejection: Option<PrivateData>,
     /// Why the connection is ending. From then on the worker is not queued again.
-    pub(super) closing: Option<Error>,
+    pub(crate) closing: Option<Error>,
     /// This side has asked for the end, though perhaps not first.
-    pub(super) has_hung_up: bool,
-    pub(super) torn_down: bool,
-    pub(super) timer_has_fired: bool,
+    pub(crate) has_hung_up: bool,
+    pub(crate) torn_down: bool,
+    pub(crate) timer_has_fired: bool,
     /// The operations whose handles were dropped. Has room for all.
-    pub(super) disowned: Table<usize>,
+    pub(crate) disowned: Table<usize>,
 }
 
 impl Status {
-    pub(super) fn ending(&self, error: Error) -> Ending {
+    pub(crate) fn ending(&self, error: Error) -> Ending {
         Ending {
             error,
             rejection: self.rejection.unwrap_or_else(|| PrivateData::new(&[])),

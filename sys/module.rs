@@ -51,14 +51,14 @@ impl UnloadWatch {
             on_unload,
             // INVARIANT: Registering is the last step.
             block <- Opaque::try_ffi_init(|block: *mut bindings::notifier_block| {
-                // SAFETY: `block` is valid for writes, and stays in place until it is unregistered.
-                to_result(unsafe {
-                    block.write(bindings::notifier_block {
-                        notifier_call: Some(Self::notify),
-                        ..Default::default()
-                    });
-                    bindings::register_module_notifier(block)
-                })
+                let value = bindings::notifier_block {
+                    notifier_call: Some(Self::notify),
+                    ..Default::default()
+                };
+                // SAFETY: `block` is valid for writes.
+                unsafe { block.write(value) };
+                // SAFETY: `block` is initialised, and stays in place until it is unregistered.
+                to_result(unsafe { bindings::register_module_notifier(block) })
             }),
         })
     }

@@ -29,9 +29,9 @@ pub(crate) trait CmHandler: Send + Sync + Sized + 'static {
     fn on_request(_this: ArcBorrow<'_, Self>, _request: NewId<'_>, _terms: Terms<'_>) {}
 }
 
-/// Where an identifier is used.
+/// Who uses an identifier.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Context {
+pub(crate) enum CmCaller {
     Thread,
     /// In [`CmHandler::on_request`] for its own request.
     Handler,
@@ -46,11 +46,10 @@ pub(crate) struct NewId<'a> {
 impl NewId<'_> {
     pub(crate) fn adopt<H: CmHandler>(self, handler: Arc<H>) -> CmId {
         *self.adopted = true;
-        // SAFETY: The request's handler may set these, since no other event can run meanwhile.
-        unsafe {
-            (*self.raw).context = Arc::as_ptr(&handler).cast_mut().cast();
-            (*self.raw).event_handler = Some(dispatch::<H>);
-        }
+        // SAFETY: The request's handler may set it, since no other event can run meanwhile.
+        unsafe { (*self.raw).context = Arc::as_ptr(&handler).cast_mut().cast() };
+        // SAFETY: The same holds for this field.
+        unsafe { (*self.raw).event_handler = Some(dispatch::<H>) };
         // INVARIANT: `dispatch` will now leave the identifier to us.
         CmId {
             raw: self.raw,
@@ -64,8 +63,10 @@ impl NewId<'_> {
 /// Only the connection manager may call this, for a [`CmId`] whose handler is an `H`, or for a
 /// request to one.
 unsafe extern "C" fn dispatch<H: CmHandler>(id: *mut rdma_cm_id, raw: *mut rdma_cm_event) -> c_int {
-    // SAFETY: The `CmId` keeps its handler until no event can run, and the event is ours to read.
-    let (handler, raw) = unsafe { (ArcBorrow::<H>::from_raw((*id).context.cast()), &*raw) };
+    // SAFETY: The `CmId` keeps its context, which is an `H`, until no event can run.
+    let handler = unsafe { ArcBorrow::<H>::from_raw((*id).context.cast()) };
+    // SAFETY: The event is ours to read during this call.
+    let raw = unsafe { &*raw };
     if raw.event == bindings::RDMA_CM_EVENT_CONNECT_REQUEST {
         let mut adopted = false;
         let request = NewId {
@@ -130,13 +131,13 @@ impl CmId {
 
     /// The local and the peer's address. Not while connecting, when iWARP writes them again.
     pub(crate) fn addresses(&self) -> (SocketAddr, SocketAddr) {
-        // SAFETY: The identifier is valid, and each storage is larger than a `RawAddress`.
-        unsafe {
-            let addresses = &raw const (*self.raw).route.addr;
-            let local = (&raw const (*addresses).src_addr).cast::<RawAddress>();
-            let peer = (&raw const (*addresses).dst_addr).cast::<RawAddress>();
-            ((*local).into(), (*peer).into())
-        }
+        // SAFETY: The identifier is valid.
+        let both = unsafe { &raw const (*self.raw).route.addr };
+        // SAFETY: Each storage is larger than a `RawAddress`.
+        let local = unsafe { *(&raw const (*both).src_addr).cast::<RawAddress>() };
+        // SAFETY: Each storage is larger than a `RawAddress`.
+        let peer = unsafe { *(&raw const (*both).dst_addr).cast::<RawAddress>() };
+        (local.into(), peer.into())
     }
 
     /// Whether packets for the peer go to this side's own address. Call when [`Self::addresses`]
@@ -144,24 +145,21 @@ impl CmId {
     pub(crate) fn is_loopback(&self) -> bool {
         let (local, peer) = self.addresses();
         // SAFETY: The identifier is valid, and its route is constant once it is set.
-        let (paths, path) = unsafe {
-            let route = &raw const (*self.raw).route;
-            ((*route).num_pri_alt_paths, (*route).path_rec)
-        };
+        let paths = unsafe { (*self.raw).route.num_pri_alt_paths };
+        if paths != 1 || local.ip() != peer.ip() {
+            return paths == 0 && local.ip() == peer.ip();
+        }
         // On InfiniBand and RoCE a request only claims its IP address. Packets follow the path.
-        let path_loops = match paths {
-            0 => true,
-            // SAFETY: The route has that one record, and a GID is 16 bytes.
-            1 => unsafe {
-                let gids = [&raw const (*path).sgid, &raw const (*path).dgid];
-                let [source, destination] = gids.map(|gid| gid.cast::<[u8; 16]>().read());
-                source == destination
-                    && bindings::rs_shim_sa_path_get_slid(path)
-                        == bindings::rs_shim_sa_path_get_dlid(path)
-            },
-            _ => false,
-        };
-        local.ip() == peer.ip() && path_loops
+        // SAFETY: The identifier is valid, and its route is constant once it is set.
+        let path = unsafe { (*self.raw).route.path_rec };
+        // SAFETY: The route has that one record.
+        let gids = unsafe { [&raw const (*path).sgid, &raw const (*path).dgid] };
+        // SAFETY: A GID is 16 bytes.
+        let [source, destination] = gids.map(|gid| unsafe { gid.cast::<[u8; 16]>().read() });
+        // SAFETY: The record is valid.
+        let slid = unsafe { bindings::rs_shim_sa_path_get_slid(path) };
+        // SAFETY: The record is valid.
+        source == destination && slid == unsafe { bindings::rs_shim_sa_path_get_dlid(path) }
     }
 
     pub(crate) fn resolve_address(
@@ -193,10 +191,9 @@ impl CmId {
         }
         let mut local = RawAddress::from(local);
         // SAFETY: The identifier and the address are valid.
-        unsafe {
-            to_result(bindings::rdma_bind_addr(self.raw, (&raw mut local).cast()))?;
-            to_result(bindings::rdma_listen(self.raw, backlog.into()))?;
-        }
+        to_result(unsafe { bindings::rdma_bind_addr(self.raw, (&raw mut local).cast()) })?;
+        // SAFETY: The identifier is valid.
+        to_result(unsafe { bindings::rdma_listen(self.raw, backlog.into()) })?;
         Ok(self.addresses().0.port())
     }
 
@@ -205,26 +202,26 @@ impl CmId {
         to_result(unsafe { bindings::rdma_connect(self.raw, &mut terms.to_raw()?) })
     }
 
-    pub(crate) fn accept(&self, terms: Terms<'_>, context: Context) -> Result {
+    pub(crate) fn accept(&self, terms: Terms<'_>, caller: CmCaller) -> Result {
         let mut terms = terms.to_raw()?;
         // SAFETY: The identifier is valid, and the private data outlives the call.
-        self.as_handler(context, || unsafe {
+        self.as_handler(caller, || unsafe {
             bindings::rdma_accept(self.raw, &mut terms)
         })
     }
 
-    pub(crate) fn reject(&self, private_data: &[u8], context: Context) -> Result {
+    pub(crate) fn reject(&self, private_data: &[u8], caller: CmCaller) -> Result {
         let (data, len) = event::raw_private_data(private_data)?;
         let reason = event::BY_CONSUMER as u8;
         // SAFETY: The identifier is valid, and the private data outlives the call.
-        self.as_handler(context, || unsafe {
+        self.as_handler(caller, || unsafe {
             bindings::rdma_reject(self.raw, data, len, reason)
         })
     }
 
     /// Answering a request outside its handler takes the handler's lock.
-    fn as_handler(&self, context: Context, answer: impl FnOnce() -> c_int) -> Result {
-        if context == Context::Handler {
+    fn as_handler(&self, caller: CmCaller, answer: impl FnOnce() -> c_int) -> Result {
+        if caller == CmCaller::Handler {
             return to_result(answer());
         }
         // SAFETY: The identifier is valid.

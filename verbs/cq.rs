@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Completion queues whose requests are told apart by a number.
+//! Completion queues whose requests are told apart by a tag and an index.
 //!
 //! Every `ib_cqe` belongs to the queue itself. So a completion carries no ownership, and a late
 //! or unexpected one can never reach freed memory.
@@ -17,9 +17,22 @@ use kernel::{
     sync::{Arc, ArcBorrow},
 };
 
+/// Which kind of request a completion is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Tag {
+    /// One that is not the last of its chain. It completes only if it fails.
+    Unsignalled,
+    Last,
+    Receive,
+}
+
+/// Each index has an `ib_cqe` for each of these, in this order.
+const TAGS: [Tag; 3] = [Tag::Unsignalled, Tag::Last, Tag::Receive];
+
 #[derive(Clone, Copy)]
 pub(crate) struct Completion {
-    pub(crate) tag: usize,
+    pub(crate) tag: Tag,
+    pub(crate) index: usize,
     /// A flushed request fails with [`FLUSHED`].
     pub(crate) status: Result,
     /// Means something only for a successful receive.
@@ -66,7 +79,7 @@ pub(crate) trait CqHandler: Send + Sync {
     fn on_completion(self: ArcBorrow<'_, Self>, completion: Completion);
 }
 
-struct Context {
+struct CqContext {
     handler: Arc<dyn CqHandler>,
     cqes: Table<ib_cqe>,
 }
@@ -78,11 +91,11 @@ struct Context {
 /// `raw` is ours to free, and its `cq_context` is `context`.
 pub(crate) struct Cq {
     raw: *mut ib_cq,
-    context: KBox<Context>,
+    context: KBox<CqContext>,
 }
 
 impl Cq {
-    /// A queue of `size` entries, for the tags below `tags`, on `vector` or any. Sleeps.
+    /// A queue of `size` entries, for the indices below `indices`, on `vector` or any. Sleeps.
     ///
     /// # Safety
     ///
@@ -90,17 +103,17 @@ impl Cq {
     pub(crate) unsafe fn new(
         device: &Device,
         size: u32,
-        tags: usize,
+        indices: usize,
         vector: Option<u32>,
         handler: Arc<dyn CqHandler>,
     ) -> Result<Self> {
-        let mut cqes = Table::with_capacity(tags, GFP_KERNEL)?;
-        for _ in 0..tags {
+        let mut cqes = Table::with_capacity(indices * TAGS.len(), GFP_KERNEL)?;
+        for _ in 0..indices * TAGS.len() {
             cqes.push_within_capacity(ib_cqe {
                 done: Some(Self::done),
             })?;
         }
-        let context = KBox::new(Context { handler, cqes }, GFP_KERNEL)?;
+        let context = KBox::new(CqContext { handler, cqes }, GFP_KERNEL)?;
         let (device, private) = (device.as_raw(), ptr::from_ref(&*context).cast_mut().cast());
         let (size, polling) = (size.try_into()?, bindings::IB_POLL_WORKQUEUE);
         let owner = c"rdma_rw_rs".as_char_ptr();
@@ -122,9 +135,10 @@ impl Cq {
         self.raw
     }
 
-    /// The `wr_cqe` that makes a request on this queue complete with `tag`.
-    pub(crate) fn cqe(&self, tag: usize) -> *mut ib_cqe {
-        let cqe = self.context.cqes.get(tag);
+    /// The `wr_cqe` that makes a request on this queue complete with `tag` and `index`.
+    #[inline]
+    pub(crate) fn cqe(&self, tag: Tag, index: usize) -> *mut ib_cqe {
+        let cqe = self.context.cqes.get(index * TAGS.len() + tag as usize);
         cqe.map_or(ptr::null(), ptr::from_ref).cast_mut()
     }
 
@@ -138,16 +152,19 @@ impl Cq {
     ///
     /// Only ib_core may call this, for a request that had [`Self::cqe`] of the queue `cq`.
     unsafe extern "C" fn done(cq: *mut ib_cq, wc: *mut ib_wc) {
-        // SAFETY: The context lives until the queue is freed, and the entry is ours to read. Its
-        // unions hold only integers and pointers.
-        let (context, wc, cqe, word) = unsafe {
-            let (context, wc) = (&*(*cq).cq_context.cast::<Context>(), &*wc);
-            let cqe = *wc.__bindgen_anon_1.wr_cqe.as_ref();
-            (context, wc, cqe, *wc.ex.invalidate_rkey.as_ref())
-        };
+        // SAFETY: The context lives until the queue is freed.
+        let context = unsafe { &*(*cq).cq_context.cast::<CqContext>() };
+        // SAFETY: The entry is ours during this call.
+        let wc = unsafe { &*wc };
+        // SAFETY: The members of the union are a pointer and an integer that is at least as large.
+        let cqe = *unsafe { wc.__bindgen_anon_1.wr_cqe.as_ref() };
+        // SAFETY: Every member of the union is a 32-bit integer.
+        let word = *unsafe { wc.ex.invalidate_rkey.as_ref() };
+        let number = cqe.addr().wrapping_sub(context.cqes.as_ptr().addr()) / size_of::<ib_cqe>();
         let has = |flag| wc.wc_flags & flag as c_int != 0;
         let completion = Completion {
-            tag: cqe.addr().wrapping_sub(context.cqes.as_ptr().addr()) / size_of::<ib_cqe>(),
+            tag: TAGS[number % TAGS.len()],
+            index: number / TAGS.len(),
             status: to_status(wc.status),
             arrival: Arrival {
                 // A WRITE with immediate data takes a receive, but its bytes go elsewhere.

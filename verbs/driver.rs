@@ -3,7 +3,7 @@
 //! The one place that knows drivers' quirks, which no attribute reports.
 
 use super::{Device, Port};
-use crate::bindings;
+use crate::{bindings, prelude::*};
 
 /// The protocol on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,15 +30,68 @@ pub(crate) enum Driver {
 
 impl Driver {
     pub(crate) fn of(device: &Device) -> Self {
-        let raw = device.as_raw();
-        // SAFETY: Both fields are constant once the device is registered.
-        match unsafe { ((*raw).dma_device.is_null(), (*raw).ops.driver_id) } {
-            (false, _) => Self::Adapter,
-            (true, bindings::RDMA_DRIVER_RXE) => Self::Rxe,
-            (true, bindings::RDMA_DRIVER_SIW) => Self::Siw,
-            (true, _) => Self::Software,
+        match (device.dma(), device.driver()) {
+            (Some(_), _) => Self::Adapter,
+            (None, bindings::RDMA_DRIVER_RXE) => Self::Rxe,
+            (None, bindings::RDMA_DRIVER_SIW) => Self::Siw,
+            (None, _) => Self::Software,
         }
     }
+
+    /// The most private data on iWARP, whose length has eight bits. siw adds four bytes of its own.
+    pub(crate) fn max_iwarp_private_data(self) -> usize {
+        if self == Self::Siw {
+            251
+        } else {
+            255
+        }
+    }
+
+    /// How many READs at a time the peer answers, by the depths that its iWARP acceptance shows.
+    pub(crate) fn iwarp_accepted_read_depth(self, (responder, initiator): (u8, u8)) -> u8 {
+        match self {
+            // siw swaps the two, and the adapters do not agree.
+            Self::Siw => responder,
+            _ => responder.max(initiator),
+        }
+    }
+
+    /// For a registration that the peer may WRITE, or else READ.
+    pub(crate) fn quiescence(self, peer_writes: bool) -> Quiescence {
+        let like_siw = matches!(self, Self::Siw | Self::Software);
+        Quiescence {
+            local_inv: like_siw && !peer_writes,
+            new_mr: matches!(self, Self::Rxe | Self::Software),
+            grace_period: like_siw && peer_writes,
+        }
+    }
+}
+
+/// What it takes, beyond an invalidation, to prove that the peer's access to an MR has ended.
+///
+/// An adapter completes an invalidation only once no access through the key is under way. A
+/// software driver merely clears a flag, while another CPU may be past its check of that flag and
+/// still copying. `docs/safety.md` has the argument for each driver.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Quiescence {
+    /// The peer's invalidation proves nothing, since the receiving side of the driver carries it
+    /// out while the sending side answers a READ. A LOCAL_INV runs after that answer.
+    pub(crate) local_inv: bool,
+    /// After a LOCAL_INV, destroying the MR. A copy holds a reference that this waits for.
+    pub(crate) new_mr: bool,
+    /// After a LOCAL_INV, an RCU grace period. A WRITE is placed under a spinning lock.
+    pub(crate) grace_period: bool,
+}
+
+/// Names a request that the device claims to have, and then refuses. hns does so for both.
+pub(crate) fn explain_refusal(opcode: Option<bindings::ib_wr_opcode>, error: Error) -> Error {
+    let name = match (opcode, error) {
+        (Some(bindings::IB_WR_LOCAL_INV), EINVAL | EOPNOTSUPP) => "LOCAL_INV",
+        (Some(bindings::IB_WR_REG_MR), EOPNOTSUPP) => "REG_MR",
+        _ => return error,
+    };
+    pr_err!("ending a connection: the device refuses {name} work requests\n");
+    EOPNOTSUPP
 }
 
 impl Device {

@@ -29,10 +29,16 @@ impl Pd {
         self.0
     }
 
-    /// The key under which the device reaches any mapped local memory.
-    pub(crate) fn local_dma_lkey(&self) -> u32 {
+    pub(crate) fn device(&self) -> &Device {
+        // SAFETY: The field is constant, and the device outlives the PD.
+        unsafe { Device::from_raw((*self.0).device) }
+    }
+
+    /// Names mapped local memory, by its DMA address and length.
+    pub(crate) fn sge(&self, (addr, length): (u64, u32)) -> bindings::ib_sge {
         // SAFETY: By the type invariant the PD exists, and the field is constant.
-        unsafe { (*self.0).local_dma_lkey }
+        let lkey = unsafe { (*self.0).local_dma_lkey };
+        bindings::ib_sge { addr, length, lkey }
     }
 }
 

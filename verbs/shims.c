@@ -39,16 +39,13 @@ void rs_shim_ib_dma_unmap_single(struct ib_device *dev, u64 addr, size_t size,
 	ib_dma_unmap_single(dev, addr, size, dir);
 }
 
-void rs_shim_ib_dma_sync_for_cpu(struct ib_device *dev, u64 addr, size_t size,
-				 enum dma_data_direction dir)
+void rs_shim_ib_dma_sync(struct ib_device *dev, u64 addr, size_t size, enum dma_data_direction dir,
+			 bool for_cpu)
 {
-	ib_dma_sync_single_for_cpu(dev, addr, size, dir);
-}
-
-void rs_shim_ib_dma_sync_for_device(struct ib_device *dev, u64 addr, size_t size,
-				    enum dma_data_direction dir)
-{
-	ib_dma_sync_single_for_device(dev, addr, size, dir);
+	if (for_cpu)
+		ib_dma_sync_single_for_cpu(dev, addr, size, dir);
+	else
+		ib_dma_sync_single_for_device(dev, addr, size, dir);
 }
 
 bool rs_shim_ib_device_try_get(struct ib_device *dev)

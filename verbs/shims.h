@@ -15,10 +15,8 @@ int rs_shim_ib_dma_map_single(struct ib_device *dev, void *bytes, size_t size,
 			      enum dma_data_direction dir, u64 *addr);
 void rs_shim_ib_dma_unmap_single(struct ib_device *dev, u64 addr, size_t size,
 				 enum dma_data_direction dir);
-void rs_shim_ib_dma_sync_for_cpu(struct ib_device *dev, u64 addr, size_t size,
-				 enum dma_data_direction dir);
-void rs_shim_ib_dma_sync_for_device(struct ib_device *dev, u64 addr, size_t size,
-				    enum dma_data_direction dir);
+void rs_shim_ib_dma_sync(struct ib_device *dev, u64 addr, size_t size, enum dma_data_direction dir,
+			 bool for_cpu);
 bool rs_shim_ib_device_try_get(struct ib_device *dev);
 bool rs_shim_ib_cq_is_pooled(struct ib_cq *cq);
 int rs_shim_ib_dma_map_sgtable(struct ib_device *dev, struct sg_table *table,

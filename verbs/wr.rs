@@ -2,12 +2,14 @@
 
 //! The one place that builds a work request or touches its unions.
 
-use super::{Direction, Mr};
+use super::{driver, Direction, Mr, Qp};
 use crate::{
     bindings::{self, ib_cqe, ib_rdma_wr, ib_reg_wr, ib_send_wr, ib_sge, ib_wc, ib_wr_opcode},
     prelude::*,
+    sys::alloc::Table,
 };
 use core::ptr;
+use kernel::error::to_result;
 
 /// A work request with every field set. It has no `ib_cqe`, so ib_core passes over it if it is
 /// flushed.
@@ -89,4 +91,130 @@ pub(crate) fn end_chain(last: &mut ib_send_wr, cqe: *mut ib_cqe, next: *mut ib_s
         true => signal(last, cqe),
         false => set_cqe(last, ptr::null_mut()),
     }
+}
+
+/// A request that takes one of the peer's receives, with its key or its immediate data.
+#[derive(Clone, Copy)]
+pub(crate) enum SendKind {
+    Plain,
+    Invalidate(u32),
+    Immediate(u32),
+    /// An empty WRITE, to this address and key.
+    WriteImmediate(u32, (u64, u32)),
+}
+
+/// REG_MRs or LOCAL_INVs, and then perhaps a message. Nothing allocates after [`Self::new`].
+///
+/// Drivers copy requests while they are posted, so one chain serves all posts.
+#[derive(Default)]
+pub(crate) struct WrChain {
+    keys: Table<ib_reg_wr>,
+    message: Option<ib_rdma_wr>,
+    sges: KVec<ib_sge>,
+}
+
+// SAFETY: The pointers in the requests are only followed during a post.
+unsafe impl Send for WrChain {}
+
+impl WrChain {
+    pub(crate) fn new(mrs: usize, sges: usize) -> Result<Self> {
+        Ok(Self {
+            keys: Table::with_capacity(mrs, GFP_KERNEL)?,
+            message: None,
+            sges: KVec::with_capacity(sges, GFP_KERNEL)?,
+        })
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.keys.clear();
+        self.sges.clear();
+        self.message = None;
+    }
+
+    pub(crate) fn register(&mut self, mr: &Mr, key: u32, access: u32) -> Result {
+        let request = register(bindings::IB_WR_REG_MR, mr, key, access);
+        Ok(self.keys.push_within_capacity(request)?)
+    }
+
+    pub(crate) fn invalidate(&mut self, mr: &Mr, key: u32) -> Result {
+        // A LOCAL_INV is only the first part of the structure.
+        let mut request = register(bindings::IB_WR_LOCAL_INV, mr, 0, 0);
+        *invalidated_key(&mut request.wr) = key;
+        Ok(self.keys.push_within_capacity(request)?)
+    }
+
+    /// Adds memory to the message.
+    pub(crate) fn gather(&mut self, sge: ib_sge) -> Result {
+        // Some devices take an SGE of length zero for one of 2 GiB.
+        if sge.length > 0 {
+            self.sges.push_within_capacity(sge)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the chain with what was gathered. With `fence`, the message waits for the READs before
+    /// it, as it otherwise would not.
+    pub(crate) fn end_with(&mut self, kind: SendKind, fence: bool) {
+        let (opcode, word, to) = match kind {
+            SendKind::Plain => (bindings::IB_WR_SEND, 0, (0, 0)),
+            SendKind::Invalidate(key) => (bindings::IB_WR_SEND_WITH_INV, key, (0, 0)),
+            SendKind::Immediate(data) => (bindings::IB_WR_SEND_WITH_IMM, data.to_be(), (0, 0)),
+            SendKind::WriteImmediate(data, to) => {
+                (bindings::IB_WR_RDMA_WRITE_WITH_IMM, data.to_be(), to)
+            }
+        };
+        let (sges, count) = (self.sges.as_mut_ptr(), self.sges.len() as u32);
+        let message = self.message.insert(rdma(Direction::Write, to, sges, count));
+        (message.wr.opcode, message.wr.ex.bindgen_union_field) = (opcode, word);
+        message.wr.send_flags = bindings::IB_SEND_FENCE as c_int * c_int::from(fence);
+    }
+
+    /// Links the requests, and has the last complete to `cqe`. Returns the first, or null.
+    #[inline]
+    pub(crate) fn link(&mut self, cqe: *mut ib_cqe) -> *mut ib_send_wr {
+        let mut first = self.message.as_mut().map_or(ptr::null_mut(), |message| {
+            signal(&mut message.wr, cqe);
+            ptr::from_mut(message).cast()
+        });
+        for request in self.keys.iter_mut().rev() {
+            end_chain(&mut request.wr, cqe, first);
+            first = ptr::from_mut(request).cast();
+        }
+        first
+    }
+}
+
+/// Posts a chain, whose requests before the last complete to `on_error` if they fail. Otherwise
+/// all that is heard of such an error is the flush after it.
+///
+/// # Safety
+///
+/// The chain must be the caller's to change, and what it names stay until the device is done.
+#[inline]
+pub(crate) unsafe fn post_chain(qp: &Qp, first: *mut ib_send_wr, on_error: *mut ib_cqe) -> Result {
+    let mut next = first;
+    // SAFETY: Every request is the caller's, and the device has none yet.
+    while let Some(request) = unsafe { next.as_mut() }.filter(|request| !request.next.is_null()) {
+        set_cqe(request, on_error);
+        next = request.next;
+    }
+    // SAFETY: The chain is valid, and the caller vouches for what it names.
+    unsafe { qp.post_send(first) }.map_err(|refusal| {
+        // SAFETY: It is null, or one of the chain's requests.
+        let rejected = unsafe { refusal.first_rejected.as_ref() };
+        driver::explain_refusal(rejected.map(|request| request.opcode), refusal.error)
+    })
+}
+
+/// # Safety
+///
+/// The memory of `sges` must stay mapped and untouched until the device is done with it.
+pub(crate) unsafe fn post_receive(qp: &Qp, sges: &mut [ib_sge], cqe: *mut ib_cqe) -> Result {
+    // SAFETY: The structure holds only integers and raw pointers.
+    let mut request: bindings::ib_recv_wr = unsafe { core::mem::zeroed() };
+    (request.sg_list, request.num_sge) = (sges.as_mut_ptr(), sges.len() as c_int);
+    // SAFETY: The members of the union are a pointer and an integer that is at least as large.
+    *unsafe { request.__bindgen_anon_1.wr_cqe.as_mut() } = cqe;
+    // SAFETY: The request is valid, and the caller vouches for what it names.
+    to_result(unsafe { bindings::rs_shim_ib_post_recv(qp.as_raw(), &request) })
 }

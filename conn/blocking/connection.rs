@@ -2,24 +2,21 @@
 
 //! The blocking interface of a connection.
 
-use super::{
-    buffer::Buffer,
-    config::Config,
-    deadline::Deadline,
-    endpoint::{Endpoint, Owner, Path},
-    engine::{Engine, Usage},
-    failure::Failure,
-    handles::{Pending, Registration},
-    limits::Limits,
-    link::Link,
-    message::Message,
-    operations::Holder,
-    queues::Pool,
-    region::{Access, Region},
-    status::{Ending, Stage},
-    submission::Submission,
+use crate::{
+    conn::{
+        batch::{Access, Region, Submission},
+        buffer::{Buffer, Failure},
+        cm::endpoint::{Endpoint, Path},
+        config::{Config, Limits},
+        engine::{Ended, Engine, Holder, Message, PoolKind, Usage},
+        handles::{Pending, Registration},
+        inner::{CloseOnDrop, Inner},
+        status::{Ending, Stage},
+        wait::Deadline,
+    },
+    prelude::*,
+    verbs::Direction,
 };
-use crate::{prelude::*, verbs::Direction};
 use core::net::SocketAddr;
 use kernel::{sync::Arc, time::Delta};
 
@@ -30,19 +27,20 @@ impl Endpoint {
     /// [`Limits`], with `EMSGSIZE` for too much private data, and with `EOPNOTSUPP` for one that
     /// needs MRs which the device does not have.
     pub fn connect(self, config: &Config<'_>) -> Result<Connecting> {
-        Ok(Connecting {
-            endpoint: self.start(config, None::<fn(&Self) -> Result>)?.0,
+        let (endpoint, ()) = self.start(config, false, |_| Ok(()))?;
+        Ok(Connecting(Connection {
+            owner: endpoint.owner,
+            limits: endpoint.limits,
+            path: endpoint.path,
+            private_data: KVec::new(),
             max_transfer: config.max_transfer,
-        })
+        }))
     }
 }
 
 /// A connection that waits for the peer's answer.
 #[must_use = "dropping this ends the connection"]
-pub struct Connecting {
-    endpoint: Endpoint,
-    max_transfer: usize,
-}
+pub struct Connecting(Connection);
 
 impl Connecting {
     /// Waits for the answer. Fails with `ECONNREFUSED` if nothing listens, or the peer declines.
@@ -52,29 +50,16 @@ impl Connecting {
 
     /// Like [`Self::established`], with the private data of a rejection.
     #[allow(clippy::result_large_err, reason = "it holds the private data")]
-    pub fn answer(self, timeout: Delta) -> Result<Connection, Ending> {
-        let Endpoint {
-            owner,
-            limits,
-            path,
-            ..
-        } = self.endpoint;
-        let link = &owner.link;
-        link.reach(Stage::Established, Deadline::after(timeout))?;
-        let (peer, mut private_data) = (link.status.lock().peer, KVec::new());
+    pub fn answer(mut self, timeout: Delta) -> Result<Connection, Ending> {
+        let (inner, private_data) = (&self.0.owner.inner, &mut self.0.private_data);
+        inner.reach(Stage::Established, Deadline::after(timeout))?;
+        let peer = inner.status.lock().peer;
         if let Some(peer) = &peer {
-            private_data
-                .extend_from_slice(peer.private_data.bytes(), GFP_KERNEL)
-                .map_err(|_| link.status.lock().ending(ENOMEM))?;
+            let copied = private_data.extend_from_slice(peer.private_data.bytes(), GFP_KERNEL);
+            copied.map_err(|_| inner.status.lock().ending(ENOMEM))?;
         }
-        link.with_engine(|engine| link.establish(engine));
-        Ok(Connection {
-            private_data,
-            owner,
-            limits,
-            path,
-            max_transfer: self.max_transfer,
-        })
+        inner.engine().establish();
+        Ok(self.0)
     }
 }
 
@@ -83,7 +68,7 @@ impl Connecting {
 /// Dropping it ends it, and cuts off what is in flight. On iWARP, the side that connects must
 /// send the first message.
 pub struct Connection {
-    owner: Owner,
+    owner: CloseOnDrop,
     limits: Limits,
     path: Path,
     /// Not inline, since each move of a connection takes its size in stack.
@@ -99,8 +84,8 @@ impl Connection {
         connecting.established(deadline.left())
     }
 
-    fn link(&self) -> &Arc<Link> {
-        &self.owner.link
+    fn inner(&self) -> &Arc<Inner> {
+        &self.owner.inner
     }
 
     /// The addresses and the transport. Does not sleep.
@@ -136,32 +121,57 @@ impl Connection {
             invalidate,
             ..Submission::default()
         };
-        self.submit(&mut submission, Holder::Nobody, timeout)
-            .map(|_| ())
+        let post = |engine: &mut Engine, turn| engine.submit(&mut submission, Holder::Nobody, turn);
+        self.with_room(PoolKind::Transfers, timeout, post).map(drop)
     }
 
-    #[inline(always)]
-    fn submit(
+    /// Repeats `attempt` until it finds room, behind the threads that came earlier. It learns
+    /// whether it is this thread's turn. Fails with `EAGAIN` when the time is up.
+    fn with_room<T>(
         &self,
-        submission: &mut Submission<'_>,
-        holder: Holder,
+        pool: PoolKind,
         timeout: Delta,
-    ) -> Result<usize> {
-        self.link().in_line(
-            timeout,
-            Pool::Transfers,
-            #[inline(always)]
-            |engine, in_turn| engine.submit(submission, holder, in_turn),
-        )
+        mut attempt: impl FnMut(&mut Engine, bool) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let (mut engine, line) = (self.inner().engine(), pool as usize);
+        let mut is_first = engine.lines[line].is_empty();
+        let mut deadline = None;
+        let result = loop {
+            if let Some(result) = attempt(&mut engine, is_first).transpose() {
+                break result;
+            }
+            deadline.get_or_insert_with(|| Deadline::after(timeout));
+            match engine.wait(|engine| engine.lines[line].place(is_first), deadline) {
+                Ok(()) => is_first = engine.lines[line].first.count == 0,
+                Err(error) => break Err(if error == ETIMEDOUT { EAGAIN } else { error }),
+            }
+        };
+        if deadline.is_some() && engine.lines[line].first.count == 0 {
+            engine.lines[line].others.wake_one();
+        }
+        result
     }
 
     /// Waits for the next message, or fails with `ETIMEDOUT`.
     ///
     /// Messages that arrived before the connection ended still come out, and then `ENOTCONN`.
     pub fn receive(&self, timeout: Delta) -> Result<Message> {
-        let deadline = Deadline::after(timeout);
-        self.link()
-            .until(deadline, |engine| &mut engine.receivers, Engine::receive)
+        let (deadline, mut engine) = (Some(Deadline::after(timeout)), self.inner().engine());
+        let error = loop {
+            let waited = match engine.receive() {
+                Ok(Some(message)) => return Ok(message),
+                Ok(None) => engine.wait(|engine| &mut engine.receivers, deadline),
+                Err(error) => Err(error),
+            };
+            if let Err(error) = waited {
+                break error;
+            }
+        };
+        // This thread may have had a wake-up that it makes no use of.
+        if error != ETIMEDOUT {
+            engine.receivers.wake_one();
+        }
+        Err(error)
     }
 
     /// Starts to READ all of `region` into a new buffer.
@@ -198,7 +208,6 @@ impl Connection {
         self.transfer(buffer, Direction::Write, region, timeout)
     }
 
-    #[inline(always)]
     fn transfer(
         &self,
         buffer: Buffer,
@@ -212,13 +221,11 @@ impl Connection {
             buffer,
             ..Submission::default()
         };
-        match self.submit(&mut submission, Holder::Handle, timeout) {
-            Ok(index) => Ok(Pending::new(self.link(), index)),
-            Err(error) => Err(Failure {
-                error,
-                buffer: submission.buffer,
-            }),
-        }
+        let post = |engine: &mut Engine, turn| engine.submit(&mut submission, Holder::Handle, turn);
+        let started = self.with_room(PoolKind::Transfers, timeout, post);
+        let buffer = submission.buffer;
+        let pending = started.map(|index| Pending::new(self.inner(), index));
+        pending.map_err(|error| Failure { error, buffer })
     }
 
     /// Gives `buffer` new keys, which become valid just ahead of the next message that is sent.
@@ -231,39 +238,40 @@ impl Connection {
         timeout: Delta,
     ) -> Result<Registration, Failure> {
         let step = |engine: &mut Engine, in_turn| engine.register(&mut buffer, access, in_turn);
-        match self.link().in_line(timeout, Pool::Registrations, step) {
-            Ok(started) => Ok(Registration::new(self.link(), started)),
+        match self.with_room(PoolKind::Registrations, timeout, step) {
+            Ok(started) => Ok(Registration::new(self.inner(), started)),
             Err(error) => Err(Failure { error, buffer }),
         }
     }
 
     /// Waits until no message or transfer is in flight. Fails with `ENOTCONN` if one was cut off.
     pub fn flush(&self, timeout: Delta) -> Result {
-        let deadline = Deadline::after(timeout);
-        self.link().until(
-            deadline,
-            |engine| &mut engine.flushers,
-            |engine| engine.flush(),
-        )
+        let (deadline, mut engine) = (Some(Deadline::after(timeout)), self.inner().engine());
+        while !engine.operations.is_queue_empty() {
+            engine.wait(|engine| &mut engine.flushers, deadline)?;
+        }
+        (engine.ended != Ended::CutOff)
+            .then_some(())
+            .ok_or(ENOTCONN)
     }
 
     /// Starts to end the connection, with `ESHUTDOWN` as its error. Does not sleep.
     pub fn disconnect(&self) {
-        self.link().hang_up();
+        self.inner().hang_up();
     }
 
     /// Waits until the connection has ended and holds nothing of the device's.
     pub fn wait_closed(&self, timeout: Delta) -> Result {
-        self.link().wait_torn_down(Deadline::after(timeout))
+        self.inner().wait_torn_down(Deadline::after(timeout))
     }
 
     /// Why the connection has ended or is ending; `None` while it works. Does not sleep.
     pub fn error(&self) -> Option<Error> {
-        self.link().error()
+        self.inner().error()
     }
 
     /// The counters so far.
     pub fn usage(&self) -> Usage {
-        self.link().with_engine(|engine| engine.usage)
+        self.inner().engine().usage
     }
 }

@@ -2,11 +2,13 @@
 
 //! Waiting for peers to connect.
 
-use super::{
-    acceptor::Acceptor, config::Config, connection::Connection, deadline::Deadline,
-    endpoint::Endpoint,
-};
+use super::connection::Connection;
 use crate::{
+    conn::{
+        cm::{acceptor::Acceptor, endpoint::Endpoint},
+        config::Config,
+        wait::Deadline,
+    },
     prelude::*,
     sys::{module::ModulePin, net::Namespace},
 };

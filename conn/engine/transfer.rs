@@ -1,85 +1,108 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! READs and WRITEs: contexts of [`crate::rw`], with what a C caller merely promises to keep.
+//! READs and WRITEs: what they cost, and the contexts of [`crate::rw`] that carry them out.
 
-use super::{limits::Cost, queues::Queues, region::Region};
+use super::qp::OwnedQp;
 use crate::{
     bindings::{self, bio_vec, ib_cqe, ib_send_wr},
+    conn::{batch::Region, config::Limits},
     prelude::*,
-    rw::{Bvecs, Posting, RawCtx, Request},
+    rw::{Bvecs, Posting, RawCtx, Request, WRS_PER_MR},
     sys::alloc::Table,
-    verbs::{Device, Direction},
+    verbs::Direction,
 };
 use kernel::page::PAGE_SIZE;
 
+/// What one transfer holds while it is in flight.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cost {
+    /// Entries of [`Config::send_queue`](crate::conn::Config::send_queue).
+    pub wrs: u32,
+    /// MRs of [`Config::transfer_mrs`](crate::conn::Config::transfer_mrs).
+    pub mrs: u32,
+}
+
+impl Limits {
+    /// The most that a transfer of `len` bytes with one region takes, if its memory has no hole.
+    pub fn cost(&self, len: usize, direction: Direction, force_mr: bool) -> Cost {
+        let pages = u32::try_from(len.div_ceil(PAGE_SIZE)).unwrap_or(u32::MAX);
+        let mrs = pages.div_ceil(self.mr_depth.max(1));
+        self.cost_of(pages, mrs, direction, force_mr)
+    }
+
+    /// The same for `ranges` ranges within a page each, which would fill `mrs` MRs.
+    fn cost_of(&self, ranges: u32, mrs: u32, direction: Direction, force_mr: bool) -> Cost {
+        let policy = self.policy(force_mr);
+        let (read, sges) = match direction {
+            Direction::Read => (true, self.read_sges),
+            Direction::Write => (false, self.send_sges),
+        };
+        let direct = ranges.div_ceil(sges.max(1));
+        let registered = mrs.saturating_mul(WRS_PER_MR);
+        let (wrs, mrs) = if policy.requires_mr(read) {
+            (registered, mrs)
+        } else if policy.mr_pays_past(read, ranges as usize, sges).is_some() {
+            (registered.max(direct), mrs)
+        } else {
+            (direct, 0)
+        };
+        Cost { wrs, mrs }
+    }
+}
+
 /// Counts the MRs that chunks of buffers fill: one more at the depth, and at each hole.
-pub(super) struct MrCount {
-    depth: u32,
+#[derive(Default)]
+pub(crate) struct MrCount {
     /// Pages that the last MR can still take.
     room: u32,
-    pub(super) total: u32,
+    pub(crate) total: u32,
 }
 
 impl MrCount {
-    pub(super) fn new(depth: u32) -> Self {
-        Self {
-            depth: depth.max(1),
-            room: 0,
-            total: 0,
-        }
-    }
-
-    pub(super) fn add(&mut self, chunk: &[u8]) {
+    pub(crate) fn add(&mut self, chunk: &[u8], depth: u32) {
         let bytes = chunk.as_ptr_range();
         if self.room == 0 || bytes.start.addr() % PAGE_SIZE != 0 {
-            (self.total, self.room) = (self.total + 1, self.depth);
+            (self.total, self.room) = (self.total + 1, depth.max(1));
         }
-        self.room = if bytes.end.addr() % PAGE_SIZE == 0 {
-            self.room - 1
-        } else {
-            0
-        };
+        let ends_in_hole = bytes.end.addr() % PAGE_SIZE != 0;
+        self.room = if ends_in_hole { 0 } else { self.room - 1 };
     }
-}
-
-/// The part of a transfer that goes to or comes from one region.
-struct Part {
-    /// With the part's length.
-    region: Region,
-    bvecs: usize,
 }
 
 /// Memory that is cut up for its regions. One layout serves all of a connection's transfers.
 #[derive(Default)]
-pub(super) struct Layout {
+pub(crate) struct TransferLayout {
     bvecs: Table<bio_vec>,
-    parts: Table<Part>,
+    /// Each region, cut to the length that is used, with the number of its bvecs. Each takes at
+    /// least one send queue entry.
+    pub(crate) parts: Table<(Region, usize)>,
 }
 
 // SAFETY: The bvecs only name pages.
-unsafe impl Send for Layout {}
+unsafe impl Send for TransferLayout {}
 
-impl Layout {
+impl TransferLayout {
     /// Fills the regions in turn with `chunks`, and returns what that takes: the most send queue
     /// entries, and the MRs that it cannot do without.
-    pub(super) fn cut<'a>(
+    pub(crate) fn cut<'a>(
         &mut self,
-        queues: &Queues,
+        qp: &OwnedQp,
         mut chunks: impl Iterator<Item = &'a [u8]>,
         regions: &[Region],
         direction: Direction,
     ) -> Result<Cost> {
         self.bvecs.clear();
         self.parts.clear();
-        let (limits, mut total) = (&queues.limits, Cost::default());
+        let (limits, mut total) = (&qp.limits, Cost::default());
         let mut chunk = chunks.next().ok_or(EINVAL)?;
         for &region in regions.iter().filter(|region| region.len > 0) {
             let (first, mut left) = (self.bvecs.len(), region.len as usize);
-            let mut mrs = MrCount::new(limits.mr_depth);
+            let mut mrs = MrCount::default();
             while left > 0 && !chunk.is_empty() {
                 let (now, rest) = chunk.split_at(left.min(chunk.len()));
-                push(&mut self.bvecs, bvec(now))?;
-                mrs.add(now);
+                self.bvecs.push(bvec(now), GFP_KERNEL)?;
+                mrs.add(now, limits.mr_depth);
                 left -= now.len();
                 chunk = if rest.is_empty() {
                     chunks.next().unwrap_or_default()
@@ -89,31 +112,18 @@ impl Layout {
             }
             let (bvecs, len) = (self.bvecs.len() - first, region.len - left as u32);
             let region = Region { len, ..region };
-            push(&mut self.parts, Part { region, bvecs })?;
-            let cost = limits.cost_of(bvecs as u32, mrs.total, direction, queues.force_mr);
+            self.parts.push((region, bvecs), GFP_KERNEL)?;
+            let cost = limits.cost_of(bvecs as u32, mrs.total, direction, qp.force_mr);
             total.wrs = total.wrs.saturating_add(cost.wrs);
             total.mrs = total.mrs.saturating_add(cost.mrs);
             if chunk.is_empty() {
                 let read = direction == Direction::Read;
-                total.mrs *= u32::from(limits.policy(queues.force_mr).requires_mr(read));
+                total.mrs *= u32::from(limits.policy(qp.force_mr).requires_mr(read));
                 return Ok(total);
             }
         }
         Err(EMSGSIZE)
     }
-
-    /// Each takes at least one send queue entry.
-    pub(super) fn parts(&self) -> usize {
-        self.parts.len()
-    }
-}
-
-/// Like `Vec::push`, without a call while there is room.
-#[inline(always)]
-fn push<T>(table: &mut Table<T>, value: T) -> Result {
-    table
-        .push_within_capacity(value)
-        .or_else(|full| Ok(table.push(full.0, GFP_KERNEL)?))
 }
 
 fn bvec(bytes: &[u8]) -> bio_vec {
@@ -130,7 +140,7 @@ fn bvec(bytes: &[u8]) -> bio_vec {
 ///
 /// The first `live` contexts are live, and the others idle.
 #[derive(Default)]
-pub(super) struct Transfer {
+pub(crate) struct Transfer {
     contexts: Table<Pin<KBox<RawCtx>>>,
     live: usize,
 }
@@ -146,27 +156,27 @@ impl Transfer {
     /// No context may be live. The memory that `layout` was last cut from must stay allocated until
     /// [`Self::unmap`], and meanwhile be neither written nor, for a READ, read.
     #[inline(always)]
-    pub(super) unsafe fn init(
+    pub(crate) unsafe fn init(
         &mut self,
-        queues: &Queues,
-        layout: &Layout,
+        qp: &OwnedQp,
+        layout: &TransferLayout,
         direction: Direction,
     ) -> Result<u32> {
         let (mut wrs, mut rest) = (0u32, layout.bvecs.as_slice());
-        for Part { region, bvecs } in &layout.parts {
+        for (region, bvecs) in &layout.parts {
             if self.contexts.len() == self.live {
                 self.contexts
                     .push(KBox::pin(RawCtx::new(), GFP_KERNEL)?, GFP_KERNEL)?;
             }
             let mut request = Request::new(direction, region.addr, region.key);
-            request.force_mr = queues.force_mr;
+            request.force_mr = qp.force_mr;
             let own;
             (own, rest) = rest.split_at(*bvecs);
             // SAFETY: The pages stay allocated, as the caller promises.
             let own = unsafe { Bvecs::from_slice(own, 0, region.len)? };
-            let (context, port) = (&self.contexts[self.live], queues.domain.port);
+            let (context, port) = (&self.contexts[self.live], qp.domain.port);
             // SAFETY: The context is idle and pinned, and the caller leaves the pages to the device.
-            let entries = unsafe { context.init_bvec(queues.qp(), port, own, request)? };
+            let entries = unsafe { context.init_bvec(qp.as_qp(), port, own, request)? };
             wrs = wrs.saturating_add(entries);
             self.live += 1;
         }
@@ -179,7 +189,8 @@ impl Transfer {
     /// # Safety
     ///
     /// Call once, and post the chain. If that fails, the MRs must never be used again.
-    pub(super) unsafe fn arm(
+    #[inline(always)]
+    pub(crate) unsafe fn arm(
         &mut self,
         cqe: *mut ib_cqe,
         mut next: *mut ib_send_wr,
@@ -193,7 +204,7 @@ impl Transfer {
     }
 
     /// Counts a refused post, if this took part in it.
-    pub(super) fn post_failed(&self, error: Error) {
+    pub(crate) fn post_failed(&self, error: Error) {
         if let Some(context) = self.contexts[..self.live].first() {
             RawCtx::post_failed(&**context, error);
         }
@@ -201,24 +212,24 @@ impl Transfer {
 
     /// # Safety
     ///
-    /// `queues` must be those of [`Self::init`]. The transfer must be unposted or over, or the QP
+    /// `qp` must be that of [`Self::init`]. The transfer must be unposted or over, or the QP
     /// drained for good. Call at most once for each transfer.
     #[inline(always)]
-    pub(super) unsafe fn release_mrs(&mut self, queues: &Queues) {
+    pub(crate) unsafe fn release_mrs(&mut self, qp: &OwnedQp) {
         for context in &self.contexts[..self.live] {
             // SAFETY: The QP is the context's, and done with the MRs, as the caller promises.
-            unsafe { context.release_mrs(queues.qp()) };
+            unsafe { context.release_mrs(qp.as_qp()) };
         }
     }
 
     /// # Safety
     ///
-    /// The MRs must be released, and `device`, which is the QP's, unable to reach the memory.
+    /// The MRs must be released, and the device alive but unable to reach the memory.
     #[inline(always)]
-    pub(super) unsafe fn unmap(&mut self, device: &Device) {
+    pub(crate) unsafe fn unmap(&mut self) {
         for context in &self.contexts[..core::mem::take(&mut self.live)] {
-            // SAFETY: The device is the context's, and done with it, as the caller promises.
-            unsafe { context.unmap(device) };
+            // SAFETY: The device is alive and done with it, as the caller promises.
+            unsafe { context.unmap() };
         }
     }
 }

@@ -2,18 +2,17 @@
 
 //! An address that is listened on, and the connection requests that wait there.
 
-use super::{
-    deadline::Deadline,
-    endpoint::{Endpoint, Owner, PORT_RETRIES},
-    link::Origin,
-    registry::{Group, Stop, Ticket},
-    runtime,
-};
+use super::endpoint::{Endpoint, PORT_RETRIES};
 use crate::{
     compat::{new_spinlock_irq, SpinLockIrq},
+    conn::{
+        inner::{CloseOnDrop, Inner, Origin},
+        runtime::{self, Group, Stop, Ticket},
+        wait::Deadline,
+    },
     prelude::*,
     sys::net::Namespace,
-    verbs::cm::{CmEvent, CmHandler, CmId, Context, NewId, Terms},
+    verbs::cm::{CmCaller, CmEvent, CmHandler, CmId, NewId, Terms},
 };
 use core::{
     mem,
@@ -27,25 +26,25 @@ use kernel::{
 /// How many requests may wait.
 const BACKLOG: u16 = 128;
 
-pub(super) type Handler = KBox<dyn FnMut(Endpoint, Group) + Send>;
+type RequestHandler = KBox<dyn FnMut(Endpoint, Group) + Send>;
 
-struct Backlog {
+struct WaitingRequests {
     /// Oldest first. Has no capacity once the acceptor is closed.
-    requests: KVec<Owner>,
+    requests: KVec<CloseOnDrop>,
     closed: Option<Error>,
 }
 
 #[pin_data]
-pub(super) struct Acceptor {
+pub(crate) struct Acceptor {
     namespace: Namespace,
     /// One for each family.
     #[pin]
     ids: Mutex<[Option<CmId>; 2]>,
     /// A server's, which gets the requests in place of the backlog.
     #[pin]
-    handler: Mutex<Option<(Handler, Ticket)>>,
+    handler: Mutex<Option<(RequestHandler, Ticket)>>,
     #[pin]
-    backlog: SpinLockIrq<Backlog>,
+    backlog: SpinLockIrq<WaitingRequests>,
     #[pin]
     changed: CondVar,
     #[pin]
@@ -58,8 +57,8 @@ impl_has_work! {
 
 impl Acceptor {
     /// Once it has an address or a handler, the result lives until it is closed.
-    pub(super) fn new(namespace: &Namespace) -> Result<Arc<Self>> {
-        let backlog = Backlog {
+    pub(crate) fn new(namespace: &Namespace) -> Result<Arc<Self>> {
+        let backlog = WaitingRequests {
             requests: KVec::with_capacity(BACKLOG.into(), GFP_KERNEL)?,
             closed: None,
         };
@@ -75,7 +74,7 @@ impl Acceptor {
     }
 
     /// Returns the address with its port.
-    pub(super) fn bind(self: &Arc<Self>, mut address: SocketAddr) -> Result<SocketAddr> {
+    pub(crate) fn bind(self: &Arc<Self>, mut address: SocketAddr) -> Result<SocketAddr> {
         let mut retries = 0..PORT_RETRIES;
         loop {
             match self.listen(address).inspect_err(|_| self.release_address()) {
@@ -103,19 +102,20 @@ impl Acceptor {
         Ok(port)
     }
 
-    /// Gives every request to `handler`. Call once, before binding.
-    pub(super) fn serve(&self, handler: Handler, ticket: Ticket) -> Result {
-        let mut place = self.handler.lock();
+    /// Gives every request to `handler`, whose module has `code`. Call once, before binding.
+    pub(crate) fn serve(self: &Arc<Self>, handler: RequestHandler, code: usize) -> Result<Group> {
+        let ticket = runtime::enter(self.clone(), code, None)?;
+        let (group, mut place) = (ticket.group, self.handler.lock());
         if let Some(error) = self.error() {
             drop((place, handler));
             return Err(error);
         }
         *place = Some((handler, ticket));
-        Ok(())
+        Ok(group)
     }
 
     /// Waits for a request that `take` has a result for. It has none if the peer has given up.
-    pub(super) fn next<T>(
+    pub(crate) fn next<T>(
         &self,
         deadline: Deadline,
         mut take: impl FnMut(Endpoint) -> Result<Option<T>>,
@@ -131,7 +131,7 @@ impl Acceptor {
             };
             drop(backlog);
             // A peer that has given up meanwhile is no fault of the listener.
-            if let Ok(endpoint) = Endpoint::passive(request, &self.namespace, Context::Thread) {
+            if let Ok(endpoint) = Endpoint::passive(request, &self.namespace, CmCaller::Thread) {
                 if let Some(result) = take(endpoint)? {
                     return Ok(result);
                 }
@@ -145,12 +145,12 @@ impl Acceptor {
         }
     }
 
-    pub(super) fn error(&self) -> Option<Error> {
+    pub(crate) fn error(&self) -> Option<Error> {
         self.backlog.lock().closed
     }
 
     /// Does not sleep.
-    pub(super) fn close(self: &Arc<Self>, cause: Error) {
+    pub(crate) fn close(self: &Arc<Self>, cause: Error) {
         let mut backlog = self.backlog.lock();
         if backlog.closed.is_none() {
             backlog.closed = Some(cause);
@@ -163,7 +163,7 @@ impl Acceptor {
         self.changed.notify_all();
     }
 
-    pub(super) fn release_address(&self) {
+    pub(crate) fn release_address(&self) {
         *self.ids.lock() = [None, None];
     }
 }
@@ -177,7 +177,7 @@ impl WorkItem for Acceptor {
         let server = this.handler.lock().take();
         if let Some((handler, ticket)) = server {
             drop(handler);
-            runtime::registry().stop(ticket.group);
+            runtime::stop(ticket.group);
         }
     }
 }
@@ -190,13 +190,13 @@ impl CmHandler for Acceptor {
     }
 
     fn on_request(this: ArcBorrow<'_, Self>, id: NewId<'_>, terms: Terms<'_>) {
-        let Ok(request) = Owner::new(Origin::Request(id, terms)) else {
+        let Ok(request) = Inner::open(Origin::Request(id, terms)) else {
             return;
         };
         // Here and not on a workqueue, as the kernel's servers do it. siw overlooks a message that
         // overtakes its accepting, and a peer on this host can send none until this returns.
         if let Some((handler, ticket)) = &mut *this.handler.lock() {
-            let endpoint = Endpoint::passive(request, &this.namespace, Context::Handler);
+            let endpoint = Endpoint::passive(request, &this.namespace, CmCaller::Handler);
             if let (Ok(endpoint), None) = (endpoint, this.error()) {
                 handler(endpoint, ticket.group);
             }

@@ -2,30 +2,27 @@
 
 //! The device's objects of one connection, each holding on to those that must outlive it.
 
-use super::{config::Config, limits::Limits, tag::Tag};
 use crate::{
     bindings,
+    conn::config::{Config, Limits},
     mr_pool::MrPool,
     prelude::*,
     verbs::{
         cm::CmId,
         cq::{Cq, CqHandler},
         pd::Pd,
-        Device, MrShape, Qp,
+        MrShape, Qp,
     },
 };
 use kernel::{error::to_result, page::PAGE_SIZE, sync::Arc, types::Opaque};
 
-/// What outlives the QP. A mapping holds this, so that its device stays. Dropping it sleeps.
-///
-/// # Invariants
-///
-/// `device` is that of `cm`, which keeps it registered.
-pub(super) struct Domain {
-    pub(super) cq: Cq,
-    pd: Pd,
-    device: *mut bindings::ib_device,
-    pub(super) port: u32,
+/// What outlives the QP. The owner of a mapping holds this, so that its device stays. Dropping it
+/// sleeps.
+pub(crate) struct Domain {
+    pub(crate) cq: Cq,
+    pub(crate) pd: Pd,
+    pub(crate) port: u32,
+    /// Dropped last, since it keeps the device registered.
     cm: Arc<CmId>,
 }
 
@@ -34,20 +31,8 @@ unsafe impl Send for Domain {}
 // SAFETY: Nothing changes through a shared reference.
 unsafe impl Sync for Domain {}
 
-impl Domain {
-    pub(super) fn device(&self) -> &Device {
-        // SAFETY: By the type invariant.
-        unsafe { Device::from_raw(self.device) }
-    }
-
-    pub(super) fn sge(&self, (addr, length): (u64, u32)) -> bindings::ib_sge {
-        let lkey = self.pd.local_dma_lkey();
-        bindings::ib_sge { addr, length, lkey }
-    }
-}
-
 #[derive(Clone, Copy)]
-pub(super) enum Pool {
+pub(crate) enum PoolKind {
     Transfers,
     Registrations,
 }
@@ -58,13 +43,13 @@ pub(super) enum Pool {
 ///
 /// `qp` is the QP of `domain.cm`, and ours to destroy. Both lists are initialised.
 #[pin_data(PinnedDrop)]
-pub(super) struct Queues {
-    pub(super) domain: Arc<Domain>,
-    pub(super) limits: Limits,
-    pub(super) max_message: usize,
-    pub(super) max_transfer: usize,
-    pub(super) force_mr: bool,
-    pub(super) registration_depth: u32,
+pub(crate) struct OwnedQp {
+    pub(crate) domain: Arc<Domain>,
+    pub(crate) limits: Limits,
+    pub(crate) max_message: usize,
+    pub(crate) max_transfer: usize,
+    pub(crate) force_mr: bool,
+    pub(crate) registration_depth: u32,
     #[pin]
     registration_mrs: Opaque<bindings::list_head>,
     #[pin]
@@ -73,9 +58,9 @@ pub(super) struct Queues {
 }
 
 // SAFETY: ib_core's objects are not tied to a thread.
-unsafe impl Send for Queues {}
+unsafe impl Send for OwnedQp {}
 // SAFETY: The verbs do their own locking, and the lists are only touched under the QP's lock.
-unsafe impl Sync for Queues {}
+unsafe impl Sync for OwnedQp {}
 
 fn empty_list() -> impl PinInit<Opaque<bindings::list_head>> {
     Opaque::ffi_init(|head: *mut bindings::list_head| {
@@ -84,9 +69,9 @@ fn empty_list() -> impl PinInit<Opaque<bindings::list_head>> {
     })
 }
 
-impl Queues {
+impl OwnedQp {
     /// Creates everything but MRs. `handler` gets the completions, for `indices` of each tag.
-    pub(super) fn new(
+    pub(crate) fn new(
         cm: &Arc<CmId>,
         handler: Arc<dyn CqHandler>,
         config: &Config<'_>,
@@ -94,19 +79,13 @@ impl Queues {
         indices: usize,
     ) -> Result<Arc<Self>> {
         let (port, number) = cm.port()?;
-        let device = port.device();
+        let (device, vector) = (port.device(), config.completion_vector);
         // Draining takes an entry of each queue.
         let (sends, receives) = (config.check(&limits)? + 1, config.receives + 1);
-        let (tags, vector) = (Tag::count(indices), config.completion_vector);
-        // SAFETY: Both go into a `Domain`, which drops them before `cm`, and which the QP and
-        // its pools hold on to.
-        let (pd, cq) = unsafe {
-            let pd = Pd::new(device)?;
-            (
-                pd,
-                Cq::new(device, sends + receives, tags, vector, handler)?,
-            )
-        };
+        // SAFETY: It goes into a `Domain`, which drops it before `cm`, and which the QP holds.
+        let pd = unsafe { Pd::new(device)? };
+        // SAFETY: It goes into the same `Domain`.
+        let cq = unsafe { Cq::new(device, sends + receives, indices, vector, handler)? };
         let mut attributes = bindings::ib_qp_init_attr {
             send_cq: cq.as_raw(),
             recv_cq: cq.as_raw(),
@@ -123,15 +102,9 @@ impl Queues {
             // SAFETY: The structure holds only integers and pointers that may be null.
             ..unsafe { core::mem::zeroed() }
         };
-        let raw_pd = pd.as_raw();
-        // INVARIANT: The device came from `cm`.
-        let domain = Domain {
-            cq,
-            pd,
-            device: device.as_raw(),
-            port: number,
-            cm: cm.clone(),
-        };
+        let (raw_pd, raw_cm) = (pd.as_raw(), cm.as_raw());
+        let (port, cm) = (number, cm.clone());
+        let domain = Domain { cq, pd, port, cm };
         let init = try_pin_init!(Self {
             domain: Arc::new(domain, GFP_KERNEL)?,
             registration_depth: limits.mr_depth.min(config.mr_depth),
@@ -141,52 +114,49 @@ impl Queues {
             force_mr: config.force_mr,
             registration_mrs <- empty_list(),
             retired_mrs <- empty_list(),
-            // INVARIANT: Nothing can fail after this, so the destructor will run.
-            // SAFETY: The PD and the CQ are of the identifier's device, and outlive the QP.
-            qp: unsafe {
-                to_result(bindings::rdma_create_qp(cm.as_raw(), raw_pd, &mut attributes))?;
-                (*cm.as_raw()).qp
+            qp: {
+                // SAFETY: The PD and the CQ are of the identifier's device, and outlive the QP.
+                to_result(unsafe { bindings::rdma_create_qp(raw_cm, raw_pd, &mut attributes) })?;
+                // INVARIANT: Nothing can fail after this, so the destructor will run.
+                // SAFETY: The identifier is valid, and only the call above sets the field.
+                unsafe { (*raw_cm).qp }
             },
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    pub(super) fn qp(&self) -> &Qp {
+    pub(crate) fn as_qp(&self) -> &Qp {
         // SAFETY: By the type invariant.
         unsafe { Qp::from_raw(self.qp) }
     }
 
-    pub(super) fn cqe(&self, tag: Tag) -> *mut bindings::ib_cqe {
-        self.domain.cq.cqe(tag.into())
-    }
-
-    pub(super) fn pool(&self, pool: Pool) -> MrPool<'_> {
+    pub(crate) fn pool(&self, pool: PoolKind) -> MrPool<'_> {
         match pool {
-            Pool::Transfers => MrPool::rdma(self.qp()),
+            PoolKind::Transfers => MrPool::rdma(self.as_qp()),
             // SAFETY: The list is initialised and pinned, and used nowhere else.
-            Pool::Registrations => unsafe {
-                MrPool::from_raw(self.qp(), self.registration_mrs.get())
+            PoolKind::Registrations => unsafe {
+                MrPool::from_raw(self.as_qp(), self.registration_mrs.get())
             },
         }
     }
 
     /// MRs that are not to be used again, until the connection's worker destroys them.
-    pub(super) fn retired(&self) -> MrPool<'_> {
+    pub(crate) fn retired(&self) -> MrPool<'_> {
         // SAFETY: The list is initialised and pinned, and used nowhere else.
-        unsafe { MrPool::from_raw(self.qp(), self.retired_mrs.get()) }
+        unsafe { MrPool::from_raw(self.as_qp(), self.retired_mrs.get()) }
     }
 
     /// Sleeps.
-    pub(super) fn grow(&self, pool: Pool, count: u32) -> Result {
+    pub(crate) fn grow(&self, pool: PoolKind, count: u32) -> Result {
         let depth = match pool {
-            Pool::Transfers => self.limits.mr_depth,
-            Pool::Registrations => self.registration_depth,
+            PoolKind::Transfers => self.limits.mr_depth,
+            PoolKind::Registrations => self.registration_depth,
         };
         self.pool(pool).grow(count, MrShape::Pages { depth })
     }
 
     /// Ends the connection, and waits until every request has completed. Nothing may post.
-    pub(super) fn drain(&self) {
+    pub(crate) fn drain(&self) {
         self.domain.cm.disconnect();
         // SAFETY: The QP is valid, and both queues have an entry to spare.
         unsafe { bindings::ib_drain_qp(self.qp) };
@@ -194,10 +164,10 @@ impl Queues {
 }
 
 #[pinned_drop]
-impl PinnedDrop for Queues {
+impl PinnedDrop for OwnedQp {
     fn drop(self: Pin<&mut Self>) {
-        self.pool(Pool::Transfers).destroy();
-        self.pool(Pool::Registrations).destroy();
+        self.pool(PoolKind::Transfers).destroy();
+        self.pool(PoolKind::Registrations).destroy();
         self.retired().destroy();
         // SAFETY: By the type invariant.
         unsafe { bindings::rdma_destroy_qp(self.domain.cm.as_raw()) };
