@@ -38,7 +38,7 @@ $(eval $(call rust_module,upper,samples/upper/rdma_upper))
 
 ifndef compat_without_suites
 $(eval $(call rust_module,frwr_peer,kunit/modules/peer))
-$(eval $(call rust_module,conn_races,kunit/modules/races))
+$(eval $(call rust_module,conn_races,kunit/modules/races,strict fixture))
 $(eval $(call support_module,fixture,strict))
 
 ifeq ($(CONFIG_KUNIT),y)
@@ -49,7 +49,7 @@ endif
 
 # These run only on a kernel without KUnit and its checks, but are linted with the others.
 ifneq ($(CONFIG_KUNIT)$(CLIPPY),y)
-$(eval $(call rust_module,conn_probe,kunit/modules/probe))
+$(eval $(call rust_module,conn_probe,kunit/modules/probe,strict fixture))
 $(eval $(call rust_module,conn_bench,kunit/bench/safe))
 $(eval $(call c_module,null_device,bench/null_device))
 $(eval $(call c_module,conn_bench_verbs,bench/verbs))

@@ -1,28 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Connected pairs, buffers with known bytes, and a strict device that rdma_cm can reach.
+//! Small configurations, buffers with known bytes, and a strict device that rdma_cm can reach.
 
-use core::net::{IpAddr, Ipv4Addr, SocketAddr};
+use core::net::IpAddr;
 use kernel::{
     prelude::*,
     sync::{Arc, Completion},
-    time::{delay::fsleep, Delta, Instant, Monotonic},
+    time::Delta,
     workqueue,
 };
-use rdma_fixture::{ensure, ensure_eq};
-use rdma_rw_rs::conn::{
-    Access, Buffer, Config, Connection, Endpoint, Failure, Listener, Pending, Region, Registration,
-    WaitError,
-};
+use rdma_fixture::ensure_eq;
+use rdma_rw_rs::conn::{Buffer, Config, Failure, Pending, WaitError};
 use rdma_strict::{Device, Dma, Profile};
 
-pub(crate) const RXE: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
-pub(crate) const SIW: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
-/// The address of `strict-net`, which `add_strict_net` of `scripts/guest/tap.sh` creates.
-pub(crate) const STRICT: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 3));
+pub(crate) use rdma_fixture::{
+    conn::{Pair, LONG, RXE, SIW, STRICT},
+    eventually,
+};
 
-/// For what must happen, and for what cannot.
-pub(crate) const LONG: Delta = Delta::from_secs(60);
+/// A time-out for what cannot happen.
 pub(crate) const BRIEF: Delta = Delta::from_millis(20);
 
 /// Small, since every allocation is slow on the debug kernel.
@@ -37,41 +33,6 @@ pub(crate) fn tiny() -> Config<'static> {
     let mut config = config();
     (config.receives, config.registration_mrs) = (1, 1..=1);
     config
-}
-
-/// The owner calls and registers; the peer accepts, READs and WRITEs.
-pub(crate) struct Pair {
-    pub(crate) owner: Connection,
-    pub(crate) peer: Connection,
-}
-
-impl Pair {
-    pub(crate) fn new(address: IpAddr, config: &Config<'_>) -> Result<Self> {
-        Self::through(&Listener::bind(SocketAddr::new(address, 0))?, config)
-    }
-
-    pub(crate) fn through(listener: &Listener, config: &Config<'_>) -> Result<Self> {
-        let owner = Endpoint::resolve(listener.address(), LONG)?.connect(config)?;
-        let peer = listener.accept(config, LONG)?;
-        let owner = owner.established(LONG)?;
-        Ok(Self { owner, peer })
-    }
-
-    /// Registers `buffer`, and returns once its keys are valid.
-    pub(crate) fn expose(&self, buffer: Buffer, access: Access) -> Result<(Registration, Region)> {
-        let registration = self.owner.register(buffer, access, LONG)?;
-        self.owner.send(b"keys", LONG)?;
-        self.owner.flush(LONG)?;
-        self.peer.receive(LONG)?;
-        let first = *registration.regions().first().ok_or(EINVAL)?;
-        Ok((registration, first))
-    }
-
-    pub(crate) fn close(&self) -> Result {
-        self.owner.disconnect();
-        self.owner.wait_closed(LONG)?;
-        self.peer.wait_closed(LONG)
-    }
 }
 
 pub(crate) fn strict() -> Result<Device> {
@@ -138,15 +99,6 @@ pub(crate) fn unfinished(pending: Pending) -> Result<Pending> {
         Err(WaitError::Unfinished(ETIMEDOUT, pending)) => Ok(pending),
         other => Err(error_of(other).unwrap_or(EEXIST)),
     }
-}
-
-pub(crate) fn eventually(condition: impl Fn() -> bool) -> Result {
-    let start = Instant::<Monotonic>::now();
-    while !condition() {
-        ensure!(start.elapsed() < LONG);
-        fsleep(Delta::from_millis(5));
-    }
-    Ok(())
 }
 
 /// Runs `there` in another thread while `here` runs in this one.

@@ -3,14 +3,23 @@
 //! Messages, transfers and registrations that work, and the limits on them.
 
 use crate::rig::*;
+use core::net::IpAddr;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc, time::Delta};
 use rdma_fixture::{ensure, ensure_eq};
 use rdma_rw_rs::conn::{Access, Buffer, Direction, Region};
 use rdma_strict::{Device, Dma, Profile, Timing};
 
-fn lengths_are(regions: &[Region], lengths: &[usize]) -> bool {
+/// A buffer of `parts` is registered as regions of `lengths`, which have its bytes.
+fn is_split(address: IpAddr, mr_depth: u32, parts: &[usize], lengths: &[usize]) -> Result {
+    let mut config = config();
+    config.mr_depth = mr_depth;
+    let pair = Pair::new(address, &config)?;
+    let (registration, _) = pair.expose(buffer(parts, 1)?, Access::Read)?;
+    let regions = registration.regions();
     let actual = regions.iter().map(|region| region.len as usize);
-    actual.eq(lengths.iter().copied())
+    ensure!(actual.eq(lengths.iter().copied()));
+    ensure!(holds(&read_all(&pair, regions)?, parts.iter().sum(), 1));
+    Ok(())
 }
 
 /// READs every region, and joins the results.
@@ -96,35 +105,16 @@ mod tests {
     #[test]
     fn a_tail_past_the_depth_continues_in_another_mr() -> Result {
         everywhere(0, |address| {
-            let mut config = config();
-            config.mr_depth = 32;
-            let pair = Pair::new(address, &config)?;
-            let parts = [31 * PAGE_SIZE, PAGE_SIZE + 4];
-            let (registration, _) = pair.expose(buffer(&parts, 1)?, Access::Read)?;
-            ensure!(lengths_are(registration.regions(), &[32 * PAGE_SIZE, 4]));
-            ensure!(holds(
-                &read_all(&pair, registration.regions())?,
-                32 * PAGE_SIZE + 4,
-                1
-            ));
-            Ok(())
-        })
-    }
-
-    #[test]
-    fn pages_that_an_iommu_merges_are_split_again() -> Result {
+            is_split(
+                address,
+                32,
+                &[31 * PAGE_SIZE, PAGE_SIZE + 4],
+                &[32 * PAGE_SIZE, 4],
+            )
+        })?;
+        // Pages that an IOMMU merges are split again.
         let device = Device::on_netdev(&Profile::CXGB4, Dma::Iommu, c"strict-net")?;
-        let mut config = config();
-        config.mr_depth = 2;
-        let pair = Pair::new(STRICT, &config)?;
-        let parts = [2 * PAGE_SIZE + 10, 7];
-        let (registration, _) = pair.expose(buffer(&parts, 1)?, Access::Read)?;
-        ensure!(lengths_are(registration.regions(), &[2 * PAGE_SIZE, 10, 7]));
-        ensure!(holds(
-            &read_all(&pair, registration.regions())?,
-            2 * PAGE_SIZE + 17,
-            1
-        ));
+        is_split(STRICT, 2, &[2 * PAGE_SIZE + 10, 7], &[2 * PAGE_SIZE, 10, 7])?;
         remove(device, 0)
     }
 

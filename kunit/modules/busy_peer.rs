@@ -5,13 +5,17 @@
 //! Each protocol stays in `established` until its first events wait. So the connection's worker
 //! calls it, and has a backlog from the start.
 
-use crate::{require, small, RXE, TIMEOUT};
+use crate::small;
 use kernel::{
     sync::{
         atomic::{Atomic, Relaxed},
         Arc, Completion, SetOnce,
     },
-    time::{delay::fsleep, Delta, Instant, Monotonic},
+    time::{delay::fsleep, Delta},
+};
+use rdma_fixture::{
+    conn::{LONG, RXE},
+    ensure, eventually,
 };
 use rdma_rw_rs::{conn::*, prelude::*};
 
@@ -104,7 +108,7 @@ impl Protocol for Slow {
             Script::Listen => _ = self.handle_event(),
             _ => {
                 if let (true, Some(peer)) = (self.handle_event(), self.shared.peer.as_ref()) {
-                    let _ = peer.send(b"more", TIMEOUT);
+                    let _ = peer.send(b"more", LONG);
                 }
             }
         }
@@ -136,29 +140,16 @@ impl Protocol for Slow {
     }
 }
 
-fn eventually(condition: impl Fn() -> bool) -> Result {
-    let start = Instant::<Monotonic>::now();
-    while !condition() {
-        require(start.elapsed() < TIMEOUT)?;
-        fsleep(Delta::from_millis(1));
-    }
-    Ok(())
-}
-
 /// Returns once the protocol has [`WAITING`] messages ahead of it. It takes one MR for good.
 fn fill(queue: &Queue<()>, peer: &Connection) -> Result<Registration> {
     let marker = queue.register(Buffer::new(1)?, Access::Write)?;
     queue.post(Batch::new(()).send(b"keys"))?;
-    peer.receive(TIMEOUT)?;
+    peer.receive(LONG)?;
     for _ in 1..WAITING {
-        peer.send(b"early", TIMEOUT)?;
+        peer.send(b"early", LONG)?;
     }
     // The counter shows the arrival of a message that no callback has seen.
-    peer.send_and_invalidate(
-        b"last",
-        marker.regions().first().ok_or(EINVAL)?.key,
-        TIMEOUT,
-    )?;
+    peer.send_and_invalidate(b"last", marker.regions().first().ok_or(EINVAL)?.key, LONG)?;
     eventually(|| queue.usage().invalidated_by_peer == 1)?;
     Ok(marker)
 }
@@ -184,8 +175,8 @@ fn play(
         script,
         shared: shared.clone(),
     };
-    let client = Endpoint::resolve(listener.address(), TIMEOUT)?.attach(&config, protocol)?;
-    let marker = listener.accept(&config, TIMEOUT).and_then(|peer| {
+    let client = Endpoint::resolve(listener.address(), LONG)?.attach(&config, protocol)?;
+    let marker = listener.accept(&config, LONG).and_then(|peer| {
         shared.peer.populate(peer);
         let peer = shared.peer.as_ref().ok_or(EINVAL)?;
         shared.is_established.wait_for_completion();
@@ -209,37 +200,42 @@ pub(crate) fn holds_off_no_timer() -> Result {
         queue.set_timer(Delta::from_millis(100));
         Ok(())
     })?;
-    require(served_after < FLOOD)?;
+    ensure!(served_after < FLOOD);
     // But messages that came in time go first, since one of them may set the timer again.
     let (served_after, _) = play(Script::Listen, |queue, _| {
         queue.set_timer(Delta::ZERO);
         Ok(())
     })?;
-    require(served_after == WAITING)
+    ensure!(served_after == WAITING);
+    Ok(())
 }
 
 pub(crate) fn holds_off_no_growth() -> Result {
     let mut last_mr = None;
     let (served_after, _) = play(Script::AwaitGrowth, |queue, _| {
         last_mr = Some(register(queue)?);
-        require(register(queue).err() == Some(EAGAIN))
+        ensure!(register(queue).err() == Some(EAGAIN));
+        Ok(())
     })?;
-    require(served_after < FLOOD)
+    ensure!(served_after < FLOOD);
+    Ok(())
 }
 
 pub(crate) fn holds_off_no_invalidation() -> Result {
     let (served_after, _) = play(Script::AwaitInvalidation, |queue, peer| {
         let registration = register(queue)?;
         queue.post(Batch::new(()).send(b"keys"))?;
-        peer.receive(TIMEOUT)?;
+        peer.receive(LONG)?;
         Ok(queue.invalidate((), registration)?)
     })?;
-    require(served_after < FLOOD)
+    ensure!(served_after < FLOOD);
+    Ok(())
 }
 
 pub(crate) fn outcomes_hold_off_no_message() -> Result {
     let (served_after, _) = play(Script::AwaitMessage, |_, _| Ok(()))?;
-    require(served_after < FLOOD)
+    ensure!(served_after < FLOOD);
+    Ok(())
 }
 
 pub(crate) fn is_not_heard_after_disconnect() -> Result {
@@ -247,8 +243,9 @@ pub(crate) fn is_not_heard_after_disconnect() -> Result {
         peer.disconnect();
         eventually(|| queue.error().is_some())
     };
-    require(play(Script::HangUp, |_, _| Ok(()))?.1 == 1)?;
-    require(play(Script::HangUp, peer_hangs_up)?.1 == 1)?;
+    ensure!(play(Script::HangUp, |_, _| Ok(()))?.1 == 1);
+    ensure!(play(Script::HangUp, peer_hangs_up)?.1 == 1);
     // A protocol that does not disconnect hears the peer's last words.
-    require(play(Script::Listen, peer_hangs_up)?.1 == WAITING)
+    ensure!(play(Script::Listen, peer_hangs_up)?.1 == WAITING);
+    Ok(())
 }

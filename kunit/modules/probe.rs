@@ -7,7 +7,7 @@ mod busy_peer;
 
 use core::{
     mem,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
 };
 use kernel::{
     sizes::SZ_1M,
@@ -15,8 +15,11 @@ use kernel::{
         atomic::{Atomic, Relaxed},
         Arc,
     },
-    time::Delta,
     workqueue,
+};
+use rdma_fixture::{
+    conn::{Pair, LONG, RXE, SIW},
+    ensure,
 };
 use rdma_rw_rs::{conn::*, prelude::*};
 
@@ -33,36 +36,13 @@ module! {
     },
 }
 
-const TIMEOUT: Delta = Delta::from_secs(120);
-const RXE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-const SIW: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 /// Only the namespace that the module is loaded from has this address.
 const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
-
-fn require(condition: bool) -> Result {
-    condition.then_some(()).ok_or(EBADMSG)
-}
 
 fn small() -> Config<'static> {
     let mut config = Config::default();
     (config.receives, config.transfer_mrs) = (1, 0..=1);
     config
-}
-
-fn pair(address: Ipv4Addr, adapt: impl Fn(&mut Config<'_>, &Limits)) -> Result<[Connection; 2]> {
-    let listener = Listener::bind((address, 0).into())?;
-    let (endpoint, mut config) = (Endpoint::resolve(listener.address(), TIMEOUT)?, small());
-    adapt(&mut config, endpoint.limits());
-    let connecting = endpoint.connect(&config)?;
-    let passive = listener.accept(&config, TIMEOUT)?;
-    Ok([connecting.established(TIMEOUT)?, passive])
-}
-
-fn expose([owner, peer]: &[Connection; 2], buffer: Buffer) -> Result<Registration> {
-    let registration = owner.register(buffer, Access::Read, TIMEOUT)?;
-    owner.send(b"keys", TIMEOUT)?;
-    peer.receive(TIMEOUT)?;
-    Ok(registration)
 }
 
 /// Runs `work` in `count` threads of the initial namespace, and fails if any of them does.
@@ -86,24 +66,29 @@ fn in_threads(count: u32, work: impl Fn() -> Result + Send + Sync + 'static) -> 
 fn large_sizes() -> Result {
     let mut buffer = Buffer::new(513 * SZ_1M)?;
     buffer.append(&mut Buffer::from_slice(b"end")?)?;
-    let ends = pair(SIW, |config, limits| {
-        config.registration_mrs = 0..=514;
-        config.send_queue = limits.send_queue - 2 * 514;
-    })?;
-    let registration = expose(&ends, buffer)?;
+    let mut config = small();
+    config.registration_mrs = 0..=514;
+    config.send_queue = Endpoint::resolve((SIW, 1).into(), LONG)?
+        .limits()
+        .send_queue
+        - 2 * 514;
+    let pair = Pair::new(SIW, &config)?;
+    let (registration, _) = pair.expose(buffer, Access::Read)?;
     let last = *registration.regions().last().ok_or(EINVAL)?;
-    let end = ends[1].read(last, TIMEOUT)?.wait(TIMEOUT)?;
-    require(end.chunks().flatten().eq(b"end"))?;
-    require(registration.invalidate().wait(TIMEOUT)?.len() == 513 * SZ_1M + 3)
+    let end = pair.peer.read(last, LONG)?.wait(LONG)?;
+    ensure!(end.chunks().flatten().eq(b"end"));
+    ensure!(registration.invalidate().wait(LONG)?.len() == 513 * SZ_1M + 3);
+    Ok(())
 }
 
 /// The script checks the counters.
 fn crowded_reads() -> Result {
-    let ends = pair(SIW, |config, _| config.send_queue = 5)?;
-    let registration = expose(&ends, Buffer::new(4096)?)?;
-    let (region, ends) = (registration.regions()[0], Arc::new(ends, GFP_KERNEL)?);
+    let mut config = small();
+    config.send_queue = 5;
+    let pair = Arc::new(Pair::new(SIW, &config)?, GFP_KERNEL)?;
+    let (_registration, region) = pair.expose(Buffer::new(4096)?, Access::Read)?;
     in_threads(100, move || {
-        Ok(ends[1].read(region, TIMEOUT)?.wait(TIMEOUT).map(drop)?)
+        Ok(pair.peer.read(region, LONG)?.wait(LONG).map(drop)?)
     })
 }
 
@@ -147,7 +132,7 @@ fn peers_that_gave_up() -> Result {
     let listener = Listener::bind((SIW, 0).into())?;
     let mut clients = KVec::new();
     for _ in 0..130 {
-        let endpoint = Endpoint::resolve(listener.address(), TIMEOUT)?;
+        let endpoint = Endpoint::resolve(listener.address(), LONG)?;
         clients.push(
             endpoint.attach(&small(), Echo { begins: false })?,
             GFP_KERNEL,
@@ -157,28 +142,29 @@ fn peers_that_gave_up() -> Result {
     clients.into_iter().for_each(Client::stop);
     let mut config = small();
     config.private_data = b"alive";
-    let connecting = Endpoint::resolve(listener.address(), TIMEOUT)?.connect(&config)?;
+    let connecting = Endpoint::resolve(listener.address(), LONG)?.connect(&config)?;
     // The one that is alive has only siw's time-out, which accepting all the others could outlast.
     for _ in 0..120 {
-        listener.next(TIMEOUT)?;
+        listener.next(LONG)?;
     }
     // siw may not have seen the last ones go yet.
-    while listener.accept(&small(), TIMEOUT)?.private_data() != b"alive" {}
-    connecting.established(TIMEOUT).map(drop)
+    while listener.accept(&small(), LONG)?.private_data() != b"alive" {}
+    connecting.established(LONG).map(drop)
 }
 
 fn another_namespace() -> Result {
-    let first = pair(ELSEWHERE, |_, _| {})?;
-    let namespace = first[0].path().namespace.clone();
+    let first = Pair::new(ELSEWHERE.into(), &small())?;
+    let namespace = first.owner.path().namespace.clone();
     in_threads(1, move || {
         let address = SocketAddr::from((ELSEWHERE, 0));
-        require(Listener::bind(address).is_err() && Namespace::current()? != namespace)?;
+        ensure!(Listener::bind(address).is_err() && Namespace::current()? != namespace);
         let listener = Listener::bind_in(&namespace, address)?;
-        let endpoint = Endpoint::resolve_in(&namespace, None, listener.address(), TIMEOUT)?;
+        let endpoint = Endpoint::resolve_in(&namespace, None, listener.address(), LONG)?;
         let connecting = endpoint.connect(&small())?;
-        let passive = listener.accept(&small(), TIMEOUT)?;
-        connecting.established(TIMEOUT)?;
-        require(passive.path().namespace == namespace)
+        let passive = listener.accept(&small(), LONG)?;
+        connecting.established(LONG)?;
+        ensure!(passive.path().namespace == namespace);
+        Ok(())
     })
 }
 
@@ -187,8 +173,8 @@ fn echoes() -> Result<(Server, [Client<()>; 2])> {
     let server = Server::start((Ipv4Addr::UNSPECIFIED, 0).into(), |request| {
         let _ = request.accept(&echo_config(), Echo { begins: false });
     })?;
-    let client = |address: Ipv4Addr| {
-        let endpoint = Endpoint::resolve((address, server.address().port()).into(), TIMEOUT)?;
+    let client = |address: IpAddr| {
+        let endpoint = Endpoint::resolve((address, server.address().port()).into(), LONG)?;
         endpoint.attach(&echo_config(), Echo { begins: true })
     };
     let clients = [client(RXE)?, client(SIW)?];

@@ -6,10 +6,10 @@
 
 #![forbid(unsafe_code)]
 
-use core::net::{Ipv4Addr, SocketAddr};
 use kernel::time::{delay::fsleep, Delta};
+use rdma_fixture::conn::{Pair, LONG, RXE, SIW};
 use rdma_rw_rs::{
-    conn::{Access, Buffer, Config, Connection, Endpoint, Listener, WaitError},
+    conn::{Access, Buffer, Config, Listener, WaitError},
     prelude::*,
 };
 
@@ -34,7 +34,6 @@ module! {
     },
 }
 
-const TIMEOUT: Delta = Delta::from_secs(120);
 const PEERS: u8 = 0x11;
 const OWNERS: u8 = 0xee;
 /// How many more rounds may look for the delay that makes a race.
@@ -80,18 +79,6 @@ fn buffer_of(outcome: Result<Buffer, WaitError>) -> Result<Buffer> {
     }
 }
 
-fn connect(listener: &Listener) -> Result<(Connection, Connection)> {
-    let mut config = Config::default();
-    (
-        config.receives,
-        config.transfer_mrs,
-        config.registration_mrs,
-    ) = (1, 0..=1, 1..=1);
-    let connecting = Endpoint::resolve(listener.address(), TIMEOUT)?.connect(&config)?;
-    let peer = listener.accept(&config, TIMEOUT)?;
-    Ok((connecting.established(TIMEOUT)?, peer))
-}
-
 /// With `drops`, the outcome of a WRITE says nothing, since its sink is gone.
 fn run(
     listener: &Listener,
@@ -100,7 +87,11 @@ fn run(
     drops: bool,
     buffers: &mut [Buffer; 2],
 ) -> Result<Outcome> {
-    let (owner, peer) = connect(listener)?;
+    let mut config = Config::default();
+    config.receives = 1;
+    (config.transfer_mrs, config.registration_mrs) = (0..=1, 1..=1);
+    let pair = Pair::through(listener, &config)?;
+    let Pair { owner, peer } = &pair;
     let len = buffers[1].len();
     let [mut own, mut theirs] = core::mem::take(buffers);
     own.resize(len)?;
@@ -111,45 +102,41 @@ fn run(
     };
     fill(&mut own, 0);
     fill(&mut theirs, PEERS);
-    let registration = owner.register(own, access, TIMEOUT)?;
-    let region = *registration.regions().first().ok_or(EINVAL)?;
-    owner.send(b"keys", TIMEOUT)?;
-    owner.flush(TIMEOUT)?;
-    peer.receive(TIMEOUT)?;
+    let (registration, region) = pair.expose(own, access)?;
 
     let transfer = match race {
-        Race::Write => peer.write(theirs, region, TIMEOUT)?,
-        _ => peer.read_into(theirs, region, TIMEOUT)?,
+        Race::Write => peer.write(theirs, region, LONG)?,
+        _ => peer.read_into(theirs, region, LONG)?,
     };
     if delay > Delta::ZERO {
         fsleep(delay);
     }
     if race == Race::ReadAndInvalidate {
-        peer.send_and_invalidate(b"", region.key, TIMEOUT)?;
+        peer.send_and_invalidate(b"", region.key, LONG)?;
     }
     let transfer = transfer.wait(Delta::ZERO);
     let was_running = matches!(transfer, Err(WaitError::Unfinished(..)));
     if race == Race::ReadAndInvalidate {
         // On siw the key may be gone before the response begins, which ends the connection.
-        let _ = owner.receive(TIMEOUT);
+        let _ = owner.receive(LONG);
     }
     let mut own = Buffer::default();
     if drops {
         drop(registration);
     } else {
-        own = buffer_of(registration.invalidate().wait(TIMEOUT))?;
+        own = buffer_of(registration.invalidate().wait(LONG))?;
     }
     let arrived = count(&own, PEERS);
     fill(&mut own, OWNERS);
 
     // A READ must run its course to show what it leaks. Once the QPs are gone, nothing is under way.
     let theirs = buffer_of(match transfer {
-        Err(WaitError::Unfinished(_, pending)) => pending.wait(TIMEOUT),
+        Err(WaitError::Unfinished(_, pending)) => pending.wait(LONG),
         ended => ended,
     })?;
     for connection in [owner, peer] {
         connection.disconnect();
-        connection.wait_closed(TIMEOUT)?;
+        connection.wait_closed(LONG)?;
     }
     // On siw a WRITE completes before it arrives, and a READ that has begun is never cut short.
     let (moved_late, had_begun, had_ended) = match race {
@@ -210,9 +197,8 @@ impl kernel::Module for Races {
         let len = module_parameters::kib.value() as usize * 1024;
         let (mut is_clean, mut all_raced) = (true, true);
         let mut buffers = [Buffer::new(len)?, Buffer::new(len)?];
-        for (provider, host) in [("rxe", 1), ("siw", 2)] {
-            let listener =
-                Listener::bind(SocketAddr::new(Ipv4Addr::new(192, 0, 2, host).into(), 0))?;
+        for (provider, address) in [("rxe", RXE), ("siw", SIW)] {
+            let listener = Listener::bind((address, 0).into())?;
             for race in [Race::Write, Race::Read, Race::ReadAndInvalidate] {
                 let [late, raced, rounds] = run_rounds(&listener, race, &mut buffers)?;
                 pr_info!("{provider} {race:?}: {late} late and {raced} raced in {rounds}\n");

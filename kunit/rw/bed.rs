@@ -68,6 +68,13 @@ pub(crate) fn with_mrs(max_rdma_ctxs: u32) -> Options {
     }
 }
 
+pub(crate) fn with_integrity_mrs(max_rdma_ctxs: u32) -> Options {
+    Options {
+        integrity: true,
+        ..with_mrs(max_rdma_ctxs)
+    }
+}
+
 pub(crate) fn with_sges(max_send_sge: u32) -> Options {
     Options {
         max_send_sge: Some(max_send_sge),

@@ -127,39 +127,26 @@ mod tests {
     fn one_completion_serves_a_chain_of_reads() -> Result {
         on_bounced(|bed| {
             let ignored = bed.pair.local.done()?;
-            // As srpt and svcrdma link them, and as smbdirect does.
-            for others in [ptr::null_mut(), ignored.cqe()] {
-                let reads = three_reads(bed)?;
-                link(&reads, ignored.cqe(), others, ptr::null_mut());
-                let chain = link(&reads, bed.done.cqe(), others, ptr::null_mut());
-                ensure_eq!(signalled(chain), 1);
+            let (mut write, none) = (empty_write(bed.done.cqe()), ptr::null_mut());
+            for (last, others, next) in [
+                // As srpt and svcrdma link them, as smbdirect does, and with a request behind them.
+                (bed.done.cqe(), ptr::null_mut(), none),
+                (bed.done.cqe(), ignored.cqe(), none),
+                (ignored.cqe(), ignored.cqe(), &raw mut write.wr),
+            ] {
+                let (reads, before) = (three_reads(bed)?, bed.done.count());
+                if next.is_null() {
+                    link(&reads, ignored.cqe(), others, next);
+                }
+                let chain = link(&reads, last, others, next);
+                ensure!(!next.is_null() || signalled(chain) == 1);
                 bed.run(chain)?;
                 for read in reads {
                     ensure!(read.has_arrived()?);
                     read.keeps_changes()?;
                 }
+                ensure_eq!((bed.done.count(), ignored.count()), (before + 1, 0));
             }
-            ensure_eq!((bed.done.count(), ignored.count()), (2, 0));
-            Ok(())
-        })
-    }
-
-    #[test]
-    fn reads_are_visible_when_a_request_behind_them_completes() -> Result {
-        on_bounced(|bed| {
-            let (reads, mut write) = (three_reads(bed)?, empty_write(bed.done.cqe()));
-            let ignored = bed.pair.local.done()?;
-            bed.run(link(
-                &reads,
-                ignored.cqe(),
-                ignored.cqe(),
-                &raw mut write.wr,
-            ))?;
-            for read in reads {
-                ensure!(read.has_arrived()?);
-                read.keeps_changes()?;
-            }
-            ensure_eq!((bed.done.count(), ignored.count()), (1, 0));
             Ok(())
         })
     }
@@ -251,10 +238,7 @@ mod tests {
 
     #[test]
     fn protection_information_is_visible_too() -> Result {
-        let options = Options {
-            integrity: true,
-            ..with_mrs(1)
-        };
+        let options = with_integrity_mrs(1);
         on_strict(Profile::MLX5, Dma::Direct, options, |bed| {
             let mut disk = Disk::new(bed, true, READ)?;
             disk.init(READ)?;

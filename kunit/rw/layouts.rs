@@ -162,27 +162,17 @@ mod tests {
         let memory = Memory::new(32, 2)?;
         let mut pieces = whole_pages(32)?;
         pieces.iter_mut().for_each(|piece| piece.page *= 2);
-        on_each(
-            DMAS.map(|dma| Provider::Strict(Profile::CXGB4, dma)),
-            Options::default(),
-            |bed| {
+        let providers = DMAS.map(|dma| Provider::Strict(Profile::CXGB4, dma));
+        for (tail, mrs) in [(PAGE, 1), (4100, 2)] {
+            pieces[31].len = tail;
+            on_each(providers, Options::default(), |bed| {
                 for form in FORMS {
-                    ensure_eq!(bed.moves(&memory, &pieces, (form, READ), 0)?.mrs, 1);
+                    ensure_eq!(bed.moves(&memory, &pieces, (form, READ), 0)?.mrs, mrs);
                 }
                 Ok(())
-            },
-        )?;
-        pieces[31].len = 4100;
-        on_each(
-            DMAS.map(|dma| Provider::Strict(Profile::CXGB4, dma)),
-            Options::default(),
-            |bed| {
-                for form in FORMS {
-                    ensure_eq!(bed.moves(&memory, &pieces, (form, READ), 0)?.mrs, 2);
-                }
-                Ok(())
-            },
-        )
+            })?;
+        }
+        Ok(())
     }
 
     #[test]

@@ -4,6 +4,7 @@
 //! ib_core's `force_mr` and without.
 
 use kernel::prelude::*;
+use rdma_fixture::context;
 
 mod adapters;
 mod admission;
@@ -11,7 +12,6 @@ mod bed;
 mod bounce;
 mod chains;
 mod consumers;
-mod context;
 mod growth;
 mod layouts;
 mod loader;

@@ -33,34 +33,17 @@ mod tests {
     }
 
     #[test]
-    fn bvecs_that_line_up_share_one_iova() -> Result {
+    fn only_bvecs_that_line_up_share_one_iova() -> Result {
         let memory = Memory::scattered(3)?;
-        let pieces = [piece(0, 100, PAGE - 100), piece(1, 0, PAGE), piece(2, 0, 5)];
-        on_strict(Profile::QEDR_ROCE, Dma::Iommu, Options::default(), |bed| {
-            for direction in [READ, WRITE] {
-                ensure_eq!(
-                    bed.moves(&memory, &pieces, (Form::Bvec, direction), 0)?
-                        .sges,
-                    1
-                );
-            }
-            Ok(())
-        })
-    }
-
-    #[test]
-    fn bvecs_that_do_not_are_mapped_one_by_one() -> Result {
-        let memory = Memory::scattered(2)?;
+        let lined_up = [piece(0, 100, PAGE - 100), piece(1, 0, PAGE), piece(2, 0, 5)];
         let late_start = [piece(0, 0, PAGE), piece(1, 512, 1024)];
         let early_end = [piece(0, 0, 512), piece(1, 0, PAGE)];
         on_strict(Profile::QEDR_ROCE, Dma::Iommu, Options::default(), |bed| {
-            for (pieces, direction) in [(late_start, READ), (late_start, WRITE), (early_end, READ)]
-            {
-                ensure_eq!(
-                    bed.moves(&memory, &pieces, (Form::Bvec, direction), 0)?
-                        .sges,
-                    2
-                );
+            for (pieces, sges) in [(&lined_up[..], 1), (&late_start, 2), (&early_end, 2)] {
+                for direction in [READ, WRITE] {
+                    let cost = bed.moves(&memory, pieces, (Form::Bvec, direction), 0)?;
+                    ensure_eq!(cost.sges, sges);
+                }
             }
             Ok(())
         })

@@ -94,6 +94,10 @@ mod tests {
     #[test]
     fn it_runs_out_and_fills_again() -> Result {
         everywhere(|_, list| {
+            // Destroying an empty pool does nothing.
+            list.destroy(Api::RUST);
+            list.destroy(Api::RUST);
+            list.has::<0>(Api::RUST, Api::RUST)?;
             list.init(Api::RUST, 3, PLAIN)?;
             list.has::<3>(Api::RUST, Api::RUST)?;
             list.has::<3>(Api::RUST, Api::RUST)
@@ -124,17 +128,6 @@ mod tests {
             list.has::<4>(Api::RUST, Api::C)?;
             list.destroy(Api::C);
             list.has::<0>(Api::RUST, Api::RUST)
-        })
-    }
-
-    #[test]
-    fn destroying_an_empty_pool_does_nothing() -> Result {
-        everywhere(|_, list| {
-            list.destroy(Api::RUST);
-            list.destroy(Api::RUST);
-            list.has::<0>(Api::RUST, Api::RUST)?;
-            list.init(Api::RUST, 1, PLAIN)?;
-            list.has::<1>(Api::RUST, Api::RUST)
         })
     }
 

@@ -6,36 +6,12 @@ use crate::{bed::*, context::*};
 use core::ptr;
 use kernel::{dma::DataDirection, error::to_result, prelude::*, types::Opaque};
 use rdma_fixture::{
-    ensure, ensure_eq, piece, zeroed, Api, Mapped, Memory, Options, Provider, ScatterList, PORT,
+    ensure, ensure_eq, piece,
+    t10::{attrs, protect, BLOCK, TUPLE},
+    zeroed, Api, Mapped, Memory, Options, Provider, ScatterList, PORT,
 };
-use rdma_rw_rs::sys::bindings::{self, ib_sig_attrs, ib_sig_domain, rdma_rw_ctx};
+use rdma_rw_rs::sys::bindings::{self, rdma_rw_ctx};
 use rdma_strict::{Dma, Profile, Rule};
-
-const BLOCK: usize = 512;
-const TUPLE: usize = 8;
-const BLOCKS: usize = 2 * PAGE / BLOCK;
-const FIRST_REFERENCE: u32 = 1000;
-
-fn domain(protected: bool) -> ib_sig_domain {
-    let mut domain = zeroed::<ib_sig_domain>();
-    if protected {
-        domain.sig_type = bindings::IB_SIG_TYPE_T10_DIF;
-        // SAFETY: The union's only member, and zeroed.
-        let dif = unsafe { domain.sig.dif.as_mut() };
-        (dif.bg_type, dif.pi_interval) = (bindings::IB_T10DIF_CRC, BLOCK as u16);
-        (dif.ref_tag, dif.ref_remap) = (FIRST_REFERENCE, true);
-    }
-    domain
-}
-
-/// Bit by bit, so that the test shares no code with the device.
-fn tuple(index: usize, block: &[u8]) -> [u8; TUPLE] {
-    let shift = |crc: u16, _| (crc << 1) ^ if crc >> 15 == 1 { 0x8bb7 } else { 0 };
-    let guard = block.iter().fold(0, |crc, &byte| {
-        (0..8).fold(crc ^ (u16::from(byte) << 8), shift)
-    });
-    ((u64::from(guard) << 48) | (u64::from(FIRST_REFERENCE) + index as u64)).to_be_bytes()
-}
 
 /// Two pages of data with their tuples, as memory and as the wire hold them.
 pub(crate) struct Disk<'a> {
@@ -61,12 +37,10 @@ impl<'a> Disk<'a> {
         let (data, tuples) = (Memory::scattered(2)?, Memory::scattered(1)?);
         let source = Memory::scattered(2)?;
         source.fill(7);
-        let (bytes, mut all_tuples, mut wire) = (source.to_vec()?, KVVec::new(), KVVec::new());
-        for (index, block) in bytes.chunks(BLOCK).enumerate() {
-            let tuple = tuple(index, block);
-            wire.extend_from_slice(block, GFP_KERNEL)?;
-            wire.extend_from_slice(if wire_protected { &tuple } else { &[] }, GFP_KERNEL)?;
-            all_tuples.extend_from_slice(&tuple, GFP_KERNEL)?;
+        let bytes = source.to_vec()?;
+        let (mut wire, all_tuples) = protect(&bytes)?;
+        if !wire_protected {
+            wire = source.to_vec()?;
         }
         let remote = bed.pair.remote(wire.len())?;
         if direction == READ {
@@ -82,7 +56,7 @@ impl<'a> Disk<'a> {
             context: KBox::pin(Opaque::zeroed(), GFP_KERNEL)?,
             lists: [
                 data.scatterlist(&pages::<2>())?,
-                tuples.scatterlist(&[piece(0, 0, BLOCKS * TUPLE)])?,
+                tuples.scatterlist(&[piece(0, 0, all_tuples.len())])?,
             ],
             data,
             tuples,
@@ -92,12 +66,7 @@ impl<'a> Disk<'a> {
     }
 
     pub(crate) fn init(&mut self, direction: DataDirection) -> Result<u32> {
-        let mut attributes = ib_sig_attrs {
-            check_mask: 0xff,
-            mem: domain(true),
-            wire: domain(self.wire_protected),
-            meta_length: 0,
-        };
+        let mut attributes = attrs(true, self.wire_protected, 0xff);
         let [data, tuples] = &mut self.lists;
         let (ctx, qp, remote) = (self.context.get(), self.bed.pair.local.qp(), &self.remote);
         // SAFETY: The storage, the lists and their pages live until the context is destroyed.
@@ -176,10 +145,7 @@ impl Drop for Disk<'_> {
 }
 
 pub(crate) fn on_integrity_qps(mrs: u32, test: impl Fn(&Bed) -> Result) -> Result {
-    let options = Options {
-        integrity: true,
-        ..with_mrs(mrs)
-    };
+    let options = with_integrity_mrs(mrs);
     on_each(
         DMAS.map(|dma| Provider::Strict(Profile::MLX5, dma)),
         options,
@@ -210,10 +176,7 @@ mod tests {
 
     #[test]
     fn a_second_post_is_refused_until_the_status_is_checked() -> Result {
-        let options = Options {
-            integrity: true,
-            ..with_mrs(1)
-        };
+        let options = with_integrity_mrs(1);
         let bed = Bed::new(Provider::Strict(Profile::MLX5, Dma::Direct), options)?;
         let mut disk = Disk::new(&bed, true, READ)?;
         disk.init(READ)?;

@@ -111,30 +111,22 @@ mod tests {
 
     #[test]
     fn both_pools_of_an_integrity_qp_grow_or_neither() -> Result {
-        on_strict(
-            Profile::MLX5,
-            Dma::Virtual,
-            Options {
-                integrity: true,
-                ..with_mrs(0)
-            },
-            |bed| {
-                let ((qp, plain), device) = (provision(bed)?, bed.device()?);
-                ensure_eq!(plain.create_mrs(qp, 2), Err::<(), _>(EINVAL));
-                for passes in 0..4 {
-                    device.fail_after(Fault::Allocation, passes);
-                    ensure_eq!(
-                        plain.integrity(true).create_mrs(qp, 2),
-                        Err::<(), _>(ENOMEM)
-                    );
-                    ensure_eq!(device.counts().mrs, 0);
-                }
-                plain.integrity(true).create_mrs(qp, 2)?;
-                ensure_eq!(device.counts().mrs, 4);
-                Provision::destroy_mrs(qp);
+        on_strict(Profile::MLX5, Dma::Virtual, with_integrity_mrs(0), |bed| {
+            let ((qp, plain), device) = (provision(bed)?, bed.device()?);
+            ensure_eq!(plain.create_mrs(qp, 2), Err::<(), _>(EINVAL));
+            for passes in 0..4 {
+                device.fail_after(Fault::Allocation, passes);
+                ensure_eq!(
+                    plain.integrity(true).create_mrs(qp, 2),
+                    Err::<(), _>(ENOMEM)
+                );
                 ensure_eq!(device.counts().mrs, 0);
-                Ok(())
-            },
-        )
+            }
+            plain.integrity(true).create_mrs(qp, 2)?;
+            ensure_eq!(device.counts().mrs, 4);
+            Provision::destroy_mrs(qp);
+            ensure_eq!(device.counts().mrs, 0);
+            Ok(())
+        })
     }
 }

@@ -11,17 +11,16 @@ use crate::{
     signature::Disk,
 };
 use kernel::{
-    io::poll::read_poll_timeout,
     prelude::*,
     sync::Arc,
     time::{delay::fsleep, Delta},
 };
-use rdma_fixture::{ensure, ensure_eq, Api, Injection, Memory, Pair, Provider};
+use rdma_fixture::{ensure, ensure_eq, eventually, Api, Injection, Memory, Pair, Provider};
 use rdma_strict::{Device, Dma, Fault, Profile};
 
 fn await_mrs(bed: &Bed, count: u64) -> Result {
-    let (pause, patience) = (Delta::from_millis(1), Delta::from_secs(120));
-    read_poll_timeout(|| mrs(bed), |&now| now == count, pause, patience).map(drop)
+    let device = bed.device()?;
+    eventually(|| device.counts().mrs == count)
 }
 
 /// Returns how many set-ups failed.

@@ -2,67 +2,34 @@
 
 //! ib_core's own `rw.c` on the device, which shows that the device is not tuned to the library.
 
-use core::ptr;
-
-use kernel::{dma::DataDirection, error::to_result, page::PAGE_SIZE, prelude::*};
+use kernel::{dma::DataDirection, page::PAGE_SIZE, prelude::*};
 use rdma_fixture::{
-    ensure, ensure_eq, piece, zeroed, Api, Memory, Options, Pair, Piece, Provider, ScatterList,
-    PORT,
+    context::{Call, Context, Form, READ, WRITE},
+    ensure, ensure_eq, piece, Api, Memory, Options, Pair, Piece, Provider,
 };
 use rdma_rw_rs::sys::bindings;
 use rdma_strict::{Dma, Fault, PeerMemory, Profile, Rule};
-
-const READ: DataDirection = DataDirection::FromDevice;
-const WRITE: DataDirection = DataDirection::ToDevice;
-
-#[derive(Clone, Copy, Debug)]
-enum Form {
-    Scatterlist,
-    Bvecs,
-}
 
 /// Sets a context up, posts it, waits and destroys it. Gives the completion's status.
 fn transfer(
     pair: &Pair,
     form: Form,
     bvecs: &[bindings::bio_vec],
-    (address, rkey): (u64, u32),
+    (remote_addr, rkey): (u64, u32),
     direction: DataDirection,
 ) -> Result<bindings::ib_wc_status> {
-    let (api, qp, dir, done) = (
-        Api::C,
-        pair.local.qp(),
-        direction.into(),
-        pair.local.done()?,
-    );
-    let mut list = ScatterList::new(bvecs, usize::MAX)?;
-    let (sg, array, count) = (list.as_raw(), bvecs.as_ptr(), list.count());
-    let iter = bindings::bvec_iter {
-        bi_size: bvecs.iter().map(|bvec| bvec.bv_len).sum(),
-        ..Default::default()
-    };
-    let mut ctx = zeroed::<bindings::rdma_rw_ctx>();
-    let ctx = &raw mut ctx;
-    // SAFETY: The context and the lists stay in place until the destroy, which comes after the
-    // completion or after a flush. The callers keep the pages.
-    unsafe {
-        to_result(match form {
-            Form::Scatterlist => (api.ctx_init)(ctx, qp, PORT, sg, count, 0, address, rkey, dir),
-            Form::Bvecs => {
-                (api.ctx_init_bvec)(ctx, qp, PORT, array, count, iter, address, rkey, dir)
-            }
-        })?;
-        let posted = to_result((api.ctx_post)(ctx, qp, PORT, done.cqe(), ptr::null_mut()));
-        let completion = posted.and_then(|()| done.wait());
-        if completion.is_err() {
-            pair.local.move_to(bindings::IB_QPS_ERR)?;
-        }
-        match form {
-            Form::Scatterlist => (api.ctx_destroy)(ctx, qp, PORT, sg, count, dir),
-            Form::Bvecs => (api.ctx_destroy_bvec)(ctx, qp, PORT, array, count, dir),
-        }
-        Ok(completion?.status)
+    let done = pair.local.done()?;
+    let mut context = Context::new(Api::C, &pair.local, form, bvecs)?;
+    context.init(Call {
+        remote_addr,
+        rkey,
+        ..Call::whole(bvecs, form, direction)
+    })?;
+    let completion = context.post(done.cqe()).and_then(|()| done.wait());
+    if completion.is_err() {
+        pair.local.move_to(bindings::IB_QPS_ERR)?;
     }
+    Ok(completion?.status)
 }
 
 /// Moves `pieces` one way, and compares both sides with a plain copy.
@@ -111,7 +78,7 @@ fn ragged(pages: usize) -> Result<KVec<Piece>> {
 
 pub(crate) fn moves_right_bytes_on(pair: &Pair, pages: usize) -> Result {
     let (memory, pieces) = (Memory::scattered(pages)?, ragged(pages)?);
-    for form in [Form::Scatterlist, Form::Bvecs] {
+    for form in [Form::Sg, Form::Bvec] {
         for way in [READ, WRITE] {
             verify(pair, &memory, &pieces, form, way)
                 .inspect_err(|_| pr_err!("{pages} pages, {form:?}, {way:?}\n"))?;
@@ -180,11 +147,11 @@ mod tests {
         let memory = Memory::scattered(4)?;
         let pieces = [0, 1, 2, 3].map(|page| piece(page, 0, PAGE_SIZE));
         let cases = [
-            (Dma::Direct, 1 << 31, Form::Scatterlist, 4),
-            (Dma::Direct, 1 << 31, Form::Bvecs, 4),
-            (Dma::Iommu, 1 << 31, Form::Scatterlist, 1),
-            (Dma::Iommu, 8192, Form::Scatterlist, 2),
-            (Dma::Iommu, 1 << 31, Form::Bvecs, 1),
+            (Dma::Direct, 1 << 31, Form::Sg, 4),
+            (Dma::Direct, 1 << 31, Form::Bvec, 4),
+            (Dma::Iommu, 1 << 31, Form::Sg, 1),
+            (Dma::Iommu, 8192, Form::Sg, 2),
+            (Dma::Iommu, 1 << 31, Form::Bvec, 1),
         ];
         for (dma, max_segment_size, form, sges) in cases {
             let profile = Profile {
@@ -205,20 +172,20 @@ mod tests {
         let bvecs = memory.bvecs(&ragged(3)?)?;
         let pair = strict_pair(Profile::QEDR_ROCE, Dma::Iommu)?;
         let device = pair.strict().ok_or(ENODEV)?;
-        for form in [Form::Scatterlist, Form::Bvecs] {
+        for form in [Form::Sg, Form::Bvec] {
             device.fail_after(Fault::DmaMapping, 2);
             ensure_eq!(transfer(&pair, form, &bvecs, (0, 0), WRITE), Err(ENOMEM));
             ensure_eq!(device.counts().mappings, 0);
         }
         ensure_eq!((device.counts().maps, device.counts().faults), (4, 2));
-        verify(&pair, &memory, &ragged(3)?, Form::Bvecs, WRITE)
+        verify(&pair, &memory, &ragged(3)?, Form::Bvec, WRITE)
     }
 
     #[test]
     fn read_with_inv_carries_the_previous_key() -> Result {
         let (memory, pieces) = (Memory::scattered(1)?, ragged(1)?);
         let pair = strict_pair(Profile::CXGB4, Dma::Virtual)?;
-        verify(&pair, &memory, &pieces, Form::Scatterlist, READ)?;
+        verify(&pair, &memory, &pieces, Form::Sg, READ)?;
         ensure_eq!(
             pair.strict().ok_or(ENODEV)?.counts().stale_invalidate_rkeys,
             1
@@ -231,13 +198,7 @@ mod tests {
         let pair = strict_pair(checking, Dma::Virtual)?;
         let remote = pair.remote(PAGE_SIZE)?;
         let target = (remote.address(), remote.rkey());
-        let status = transfer(
-            &pair,
-            Form::Scatterlist,
-            &memory.bvecs(&pieces)?,
-            target,
-            READ,
-        )?;
+        let status = transfer(&pair, Form::Sg, &memory.bvecs(&pieces)?, target, READ)?;
         ensure_eq!(status, bindings::IB_WC_LOC_PROT_ERR);
         let broken = pair.strict().ok_or(ENODEV)?.last_violation();
         ensure_eq!(broken, Some(Rule::ReadInvalidateKey));
@@ -249,10 +210,7 @@ mod tests {
         let memory = Memory::scattered(33)?;
         let bvecs = memory.bvecs(&ragged(33)?)?;
         let pair = strict_pair(Profile::CXGB4, Dma::Iommu)?;
-        ensure_eq!(
-            transfer(&pair, Form::Scatterlist, &bvecs, (0, 0), READ),
-            Err(EINVAL)
-        );
+        ensure_eq!(transfer(&pair, Form::Sg, &bvecs, (0, 0), READ), Err(EINVAL));
         ensure_eq!(pair.strict().ok_or(ENODEV)?.last_violation(), None);
         Ok(())
     }
@@ -265,13 +223,7 @@ mod tests {
         let remote = pair.remote(PAGE_SIZE)?;
         remote.fill(3);
         let (target, maps) = ((remote.address(), remote.rkey()), device.counts().maps);
-        let status = transfer(
-            &pair,
-            Form::Scatterlist,
-            &[memory.bvec(4100, 64)?],
-            target,
-            READ,
-        )?;
+        let status = transfer(&pair, Form::Sg, &[memory.bvec(4100, 64)?], target, READ)?;
         ensure_eq!(status, bindings::IB_WC_SUCCESS);
         let mut bytes = [0; 64];
         memory.read(4100, &mut bytes)?;
@@ -287,7 +239,7 @@ mod tests {
         for dma in [Dma::Direct, Dma::Iommu] {
             let pair = strict_pair(Profile::QEDR_ROCE, dma)?;
             ensure_eq!(
-                transfer(&pair, Form::Scatterlist, &bvecs, (0, 0), READ),
+                transfer(&pair, Form::Sg, &bvecs, (0, 0), READ),
                 Err(EREMOTEIO)
             );
         }

@@ -5,8 +5,12 @@
 use core::ptr;
 
 use kernel::{dma::DataDirection, error::to_result, prelude::*};
-use rdma_fixture::{ensure, ensure_eq, piece, zeroed, Api, Memory, Options, PORT};
-use rdma_rw_rs::sys::bindings::{self, ib_sig_attrs, ib_sig_domain};
+use rdma_fixture::{
+    ensure, ensure_eq, piece,
+    t10::{attrs, guard, protect},
+    zeroed, Api, Memory, Options, PORT,
+};
+use rdma_rw_rs::sys::bindings::{self, ib_sig_attrs};
 use rdma_strict::{Dma, Profile, Rule};
 
 use crate::{bed::*, mr::Mr, wr::Wr};
@@ -17,57 +21,6 @@ const DATA: usize = BLOCKS * 512;
 const TUPLES: usize = BLOCKS * 8;
 /// Where the tuples are in local memory.
 const METADATA: usize = 8192;
-const FIRST_REFERENCE: u32 = 0xffff_fffc;
-const APPLICATION: u16 = 0x1234;
-
-/// CRC-16/T10-DIF, bit by bit, so as not to share the device's.
-fn guard(data: &[u8]) -> u16 {
-    data.iter().fold(0, |crc, &byte| {
-        let shift = |crc: u16, _| (crc << 1) ^ if crc & 0x8000 != 0 { 0x8bb7 } else { 0 };
-        (0..8).fold(crc ^ (u16::from(byte) << 8), shift)
-    })
-}
-
-/// The blocks of `data` with their tuples between them, and the tuples alone.
-fn protect(data: &[u8]) -> Result<(KVec<u8>, KVec<u8>)> {
-    let (mut wire, mut tuples) = (KVec::new(), KVec::new());
-    for (index, block) in data[..DATA].chunks(512).enumerate() {
-        let reference = FIRST_REFERENCE.wrapping_add(index as u32);
-        tuples.extend_from_slice(&guard(block).to_be_bytes(), GFP_KERNEL)?;
-        tuples.extend_from_slice(&APPLICATION.to_be_bytes(), GFP_KERNEL)?;
-        tuples.extend_from_slice(&reference.to_be_bytes(), GFP_KERNEL)?;
-        wire.extend_from_slice(block, GFP_KERNEL)?;
-        wire.extend_from_slice(&tuples[index * 8..], GFP_KERNEL)?;
-    }
-    Ok((wire, tuples))
-}
-
-fn domain(protected: bool) -> ib_sig_domain {
-    let mut domain = zeroed::<ib_sig_domain>();
-    if protected {
-        domain.sig_type = bindings::IB_SIG_TYPE_T10_DIF;
-        // SAFETY: The union has one member.
-        *unsafe { domain.sig.dif.as_mut() } = bindings::ib_t10_dif_domain {
-            pi_interval: 512,
-            app_tag: APPLICATION,
-            ref_tag: FIRST_REFERENCE,
-            ref_remap: true,
-            app_escape: true,
-            apptag_check_mask: u16::MAX,
-            ..zeroed()
-        };
-    }
-    domain
-}
-
-fn attrs(memory: bool, wire: bool, check_mask: u8) -> ib_sig_attrs {
-    ib_sig_attrs {
-        check_mask,
-        mem: domain(memory),
-        wire: domain(wire),
-        meta_length: 0,
-    }
-}
 
 fn with_integrity(test: impl Fn(&Bed<'_>, &Mr<'_>) -> Result) -> Result {
     let options = Options {
@@ -166,7 +119,7 @@ mod tests {
             let data = t.local.to_vec()?;
             map(t, mr, attrs(false, true, 0xff), DATA, 0)?;
             transfer(t, mr, false, DATA + TUPLES)?;
-            ensure!(t.remote.to_vec()?[..DATA + TUPLES] == protect(&data)?.0[..]);
+            ensure!(t.remote.to_vec()?[..DATA + TUPLES] == protect(&data[..DATA])?.0[..]);
             t.local.write(0, &[0; 600])?;
             transfer(t, mr, true, DATA + TUPLES)?;
             ensure!(t.local.to_vec()? == data && mr.signature_error()?.is_none());
@@ -181,7 +134,7 @@ mod tests {
             map(t, mr, attrs(true, false, 0xff), DATA, TUPLES)?;
             transfer(t, mr, true, DATA)?;
             ensure!(t.agree(0, 0, DATA)?);
-            ensure!(t.local.to_vec()?[METADATA..][..TUPLES] == protect(&data)?.1[..]);
+            ensure!(t.local.to_vec()?[METADATA..][..TUPLES] == protect(&data[..DATA])?.1[..]);
             t.remote.write(0, &[0; 600])?;
             transfer(t, mr, false, DATA)?;
             ensure!(t.remote.to_vec()? == data && mr.signature_error()?.is_none());
@@ -194,7 +147,9 @@ mod tests {
         with_integrity(|t, mr| {
             map(t, mr, attrs(true, false, 0xff), DATA + TUPLES, 0)?;
             transfer(t, mr, true, DATA)?;
-            ensure!(t.local.to_vec()?[..DATA + TUPLES] == protect(&t.remote.to_vec()?)?.0[..]);
+            ensure!(
+                t.local.to_vec()?[..DATA + TUPLES] == protect(&t.remote.to_vec()?[..DATA])?.0[..]
+            );
             Ok(())
         })
     }
@@ -202,7 +157,7 @@ mod tests {
     #[test]
     fn a_bad_block_is_reported_once_and_passed_on() -> Result {
         with_integrity(|t, mr| {
-            let good = protect(&t.local.to_vec()?)?.0;
+            let good = protect(&t.local.to_vec()?[..DATA])?.0;
             for (byte, check_mask, expected) in [
                 (17, 0xff, Some(bindings::IB_SIG_BAD_GUARD)),
                 (512, 0xc0, Some(bindings::IB_SIG_BAD_GUARD)),
@@ -268,7 +223,7 @@ mod tests {
         let memory = Memory::contiguous(3)?;
         with_integrity(|t, _| {
             let data = t.local.to_vec()?;
-            let (wire, tuples) = protect(&data)?;
+            let (wire, tuples) = protect(&data[..DATA])?;
             t.remote.write(0, &wire)?;
             ensure!(!transfer_with_ib_core(
                 t,
