@@ -166,6 +166,20 @@ write_at_once() {
 	scripts/guest/write-burst "$remote" "$stored" $(seq "$1" | sed "s/.*/$2/")
 }
 
+# overlapping_writes: eight of 64 KiB, more cheaply than write_at_once and without huge pages.
+overlapping_writes() {
+	local block writers=() writer
+	head -c 512k /dev/urandom >/tmp/sent
+	for block in {0..7}; do
+		dd if=/tmp/sent of="$remote" bs=64k skip="$block" seek="$block" count=1 oflag=direct conv=notrunc status=none &
+		writers+=($!)
+	done
+	for writer in "${writers[@]}"; do
+		wait "$writer"
+	done
+	dd if="$stored" bs=512k count=1 iflag=direct status=none | cmp - /tmp/sent
+}
+
 # holding_reads 'UNTIL' COMMAND...: runs COMMAND, whose READs all wait until UNTIL has returned.
 holding_reads() {
 	local command status=0
