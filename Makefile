@@ -36,7 +36,7 @@ test-all: ## The same, with the runs that are too slow for `make test`
 test-kernels: ## Run the main checks on Debian's other kernels, or those in KERNELS="rt sid"
 	@$(run_tests) --kernels $(KERNELS)
 
-soak: ## Mix all faults under load for MINUTES=20 on each kernel; SEED=N repeats a run
+soak: ## Mix all faults under load for MINUTES=20 on each kernel and kind of device; SEED=N repeats a run
 	@scripts/soak $(if $(MINUTES),--minutes $(MINUTES)) $(if $(SEED),--seed $(SEED))
 
 fuzz: ## Fuzz the wire parsers and the planner, guided by coverage, for MINUTES=5 each

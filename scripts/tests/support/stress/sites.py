@@ -33,6 +33,8 @@ LOCAL = [
     Site("rxe", "rxe", "rxe0", "rxe-net", "192.0.2.1"),
     Site("siw", "siw", "siw0", "siw-net", "192.0.2.2"),
 ]
+MLX5 = Site("mlx5", "strict", "strict0", "strict-net", "192.0.2.3")
+"""It needs a guest of its own, since the scripted server also loads the strict device."""
 ON_THE_WIRE = [
     Site("rxe-wire", "rxe", "rxe1", "eth0", "192.0.2.17", "192.0.2.18"),
     Site("siw-wire", "siw", "siw1", "eth1", "192.0.2.21", "192.0.2.22"),

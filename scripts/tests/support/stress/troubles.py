@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..guest import shell, wait_until, works
-from .sites import WIRE, Site
+from . import adapter
+from .sites import MLX5, WIRE, Site
 from .stage import WITH_LIBRARY, Scene, Stage
 
 Trouble = Callable[[Stage, Scene], int]
@@ -49,8 +50,12 @@ def restart_nfsd(_: Stage, scene: Scene) -> int:
 
 def _make_the_device_anew(scene: Scene) -> None:
     site = scene.site
-    shell(f"rdma link delete {site.device}")
-    shell(f"rdma link add {site.device} type {site.provider} netdev {site.netdev}")
+    if site == MLX5:
+        adapter.remove()
+        adapter.add()
+    else:
+        shell(f"rdma link delete {site.device}")
+        shell(f"rdma link add {site.device} type {site.provider} netdev {site.netdev}")
     # nvmet does not listen again by itself.
     scene.target.close_port()
     scene.target.open_port()
@@ -135,6 +140,7 @@ def for_site(site: Site) -> list[Trouble]:
     if site.peer:
         return [lose_packets, flap_the_link, kill_the_peer, remove_port]
     return [
+        *[flap_the_link] * (site == MLX5),
         disconnect,
         restart_nfsd,
         kill_the_users,
