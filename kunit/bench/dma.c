@@ -15,6 +15,7 @@
 #include <trace/events/kmem.h>
 
 #include "null_device.h"
+#include "steps.h"
 
 #define IN_FLIGHT	8
 #define MAX_BYTES	(10 * SZ_1M)
@@ -23,7 +24,6 @@
 #define BATCHES		3
 /* The contexts in a batch that counts events, and the most in one that is timed. */
 #define CONTEXTS	256
-#define COUNTED_BYTES	SZ_16K
 #define REMOTE_ADDR	0x10000
 #define NFS_OFFSET	1000
 
@@ -40,6 +40,18 @@ MODULE_PARM_DESC(batch_pages, "About how many pages one batch prepares");
 static unsigned int only_bytes;
 module_param(only_bytes, uint, 0);
 MODULE_PARM_DESC(only_bytes, "Measure only the shapes of this size");
+
+static unsigned int counted_bytes = SZ_16K;
+module_param(counted_bytes, uint, 0);
+MODULE_PARM_DESC(counted_bytes, "Count allocations and waits for separate pages of this size");
+
+static bool by_function;
+module_param(by_function, bool, 0);
+MODULE_PARM_DESC(by_function, "Log each function's instructions in 8 contexts, for a few shapes");
+
+static bool two_cpus;
+module_param(two_cpus, bool, 0);
+MODULE_PARM_DESC(two_cpus, "With by_function, destroy contexts on another CPU than made them");
 
 static const struct null_profile profiles[] = {
 	{ "30-sges", false, 30, 30, 0, 256 },
@@ -134,11 +146,28 @@ static int check_chain(const struct bench *b)
 	return c.iter.bi_size ? -EFAULT : wrs;
 }
 
+/* What play() does between posting its contexts and destroying them. */
+enum interlude { NOTHING, CHECK, MOVE, MOVE_UNCOUNTED };
+
+static noinline int interlude(struct bench *b, enum interlude what)
+{
+	int ret;
+
+	if (what == CHECK)
+		return check_chain(b);
+	if (what == MOVE_UNCOUNTED)
+		steps_pause();
+	ret = set_cpus_allowed_ptr(current, cpumask_of(two_cpus));
+	if (what == MOVE_UNCOUNTED)
+		steps_resume();
+	return ret;
+}
+
 /*
  * Takes IN_FLIGHT contexts through their life. Inlined, so that the calls are direct, as a
- * consumer makes them. With @check it returns what check_chain() makes of the last.
+ * consumer makes them. With CHECK it returns what check_chain() makes of the last.
  */
-static __always_inline int play(struct bench *b, bool check, bool rust, bool bvec)
+static __always_inline int play(struct bench *b, enum interlude what, bool rust, bool bvec)
 {
 	struct bvec_iter iter = { .bi_size = b->bytes };
 	struct ib_qp *qp = b->qp;
@@ -156,8 +185,8 @@ static __always_inline int play(struct bench *b, bool check, bool rust, bool bve
 			break;
 		API(rust, rdma_rw_ctx_post)(&b->ctx[i], qp, 1, &b->cqe, NULL);
 	}
-	if (unlikely(check) && ret >= 0)
-		ret = check_chain(b);
+	if (unlikely(what) && ret >= 0)
+		ret = interlude(b, what);
 	while (i--) {
 		if (bvec)
 			API(rust, rdma_rw_ctx_destroy_bvec)(&b->ctx[i], qp, 1, b->bvecs, b->entries,
@@ -169,25 +198,27 @@ static __always_inline int play(struct bench *b, bool check, bool rust, bool bve
 	return ret;
 }
 
-static noinline int c_sg(struct bench *b, bool check)
+static noinline int c_sg(struct bench *b, enum interlude what)
 {
-	return play(b, check, false, false);
+	return play(b, what, false, false);
 }
 
-static noinline int c_bvec(struct bench *b, bool check)
+static noinline int c_bvec(struct bench *b, enum interlude what)
 {
-	return play(b, check, false, true);
+	return play(b, what, false, true);
 }
 
-static noinline int rust_sg(struct bench *b, bool check)
+static noinline int rust_sg(struct bench *b, enum interlude what)
 {
-	return play(b, check, true, false);
+	return play(b, what, true, false);
 }
 
-static noinline int rust_bvec(struct bench *b, bool check)
+static noinline int rust_bvec(struct bench *b, enum interlude what)
 {
-	return play(b, check, true, true);
+	return play(b, what, true, true);
 }
+
+typedef int round_t(struct bench *b, enum interlude what);
 
 struct events {
 	struct task_struct *task;
@@ -217,7 +248,7 @@ static void find_qi_submit(struct tracepoint *tracepoint, void *found)
 		*(struct tracepoint **)found = tracepoint;
 }
 
-static int count_events(struct bench *b, int (*round)(struct bench *, bool), struct events *events)
+static int count_events(struct bench *b, round_t *round, struct events *events)
 {
 	struct tracepoint *qi_submit = NULL;
 	int ret;
@@ -232,7 +263,7 @@ static int count_events(struct bench *b, int (*round)(struct bench *, bool), str
 	ret = register_trace_kmalloc(count_kmalloc, events);
 	if (!ret) {
 		for (int i = 0; i < CONTEXTS / IN_FLIGHT; i++)
-			round(b, false);
+			round(b, NOTHING);
 		WRITE_ONCE(events->task, NULL);
 		unregister_trace_kmalloc(count_kmalloc, events);
 	}
@@ -241,16 +272,51 @@ static int count_events(struct bench *b, int (*round)(struct bench *, bool), str
 	return ret;
 }
 
+/* A WRITE as on RoCE, and a READ as on iWARP. */
+static bool is_profiled(const struct bench *b)
+{
+	bool shape = b->layout == OFFSET ? b->bytes == SZ_16K :
+		     b->layout == SEPARATE && (b->bytes == SZ_4K || b->bytes == SZ_128K);
+
+	return shape && (b->dir == DMA_TO_DEVICE ? b->profile == profiles : b->profile->iwarp);
+}
+
+static int profile(struct bench *b, round_t *round, const char *label)
+{
+	int ret = 0;
+
+	/* Enough for the caches of blocks, slabs and I/O addresses to settle. */
+	for (int i = 0; i < CONTEXTS / IN_FLIGHT + 4 && ret >= 0; i++)
+		ret = set_cpus_allowed_ptr(current, cpumask_of(0)) ?: round(b, MOVE);
+	if (ret >= 0)
+		ret = set_cpus_allowed_ptr(current, cpumask_of(0)) ?: steps_open();
+	if (ret < 0)
+		return ret;
+	steps_resume();
+	ret = round(b, MOVE_UNCOUNTED);
+	steps_pause();
+	return steps_close(label) ?: ret;
+}
+
 /* Inlined, so that the timed loop has no indirect call. */
-static __always_inline int measure(struct bench *b, int (*round)(struct bench *, bool),
+static __always_inline int measure(struct bench *b, round_t *round,
 				   const char *code, const char *source)
 {
 	u32 rounds = clamp(batch_pages / b->entries, IN_FLIGHT, CONTEXTS) / IN_FLIGHT;
 	const char *dir = b->dir == DMA_FROM_DEVICE ? "read" : "write";
 	struct events events = { .allocations = -1, .waits = -1 };
 	u64 least = U64_MAX, clock = U64_MAX;
-	int wrs = round(b, true), ret = min(wrs, 0);
+	int wrs, ret;
 
+	if (by_function) {
+		char label[64];
+
+		snprintf(label, sizeof(label), "%s %s %s %s %u %s", b->profile->name, code, dir,
+			 source, b->bytes, layout_names[b->layout]);
+		return is_profiled(b) ? profile(b, round, label) : 0;
+	}
+	wrs = round(b, CHECK);
+	ret = min(wrs, 0);
 	/* ib_core refuses a list that an IOMMU merges into more pages than an MR holds. */
 	if (ret == -EINVAL && pci && !strcmp(code, "c") && b->entries > b->profile->mr_depth)
 		return 0;
@@ -258,12 +324,12 @@ static __always_inline int measure(struct bench *b, int (*round)(struct bench *,
 		u64 before = ktime_get_ns(), start = ktime_get_ns();
 
 		for (u32 i = 0; i < rounds && ret >= 0; i++)
-			ret = round(b, false);
+			ret = round(b, NOTHING);
 		least = min(least, ktime_get_ns() - start);
 		clock = min(clock, start - before);
 		cond_resched();
 	}
-	if (ret >= 0 && b->bytes == COUNTED_BYTES && b->layout == SEPARATE)
+	if (ret >= 0 && b->bytes == counted_bytes && b->layout == SEPARATE)
 		ret = count_events(b, round, &events);
 	if (ret < 0) {
 		pr_err("error %d: %s %s %s %s %u %s\n", ret, b->profile->name, code, dir, source,
