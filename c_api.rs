@@ -12,15 +12,6 @@ macro_rules! same_signatures {
     };
 }
 
-mod init;
 mod mr_pool;
 mod qp;
 mod rw;
-
-use crate::prelude::*;
-
-#[inline(always)]
-fn count_or_errno(result: Result<u32>) -> c_int {
-    // A count is at most three for each page of `MAX_BYTES`, or for each of `MAX_ENTRIES`.
-    result.map_or_else(Error::to_errno, |wrs| wrs as c_int)
-}

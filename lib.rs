@@ -60,9 +60,9 @@ module! {
 struct Library {
     _connections: conn::Runtime,
     _stats: Pin<KBox<debugfs::File<stats::Stats>>>,
-    _pools: mr_pool::registry::Owner,
+    _pools: mr_pool::registry::RegistryGuard,
     _relays: rw::Relays,
-    _client: verbs::Client,
+    _client: verbs::IbClient,
     _blocks: sys::BlockCache,
 }
 
@@ -82,11 +82,11 @@ impl kernel::Module for Library {
             _connections: unsafe { conn::Runtime::new()? },
             _stats: KBox::pin_init(directory.read_only_file(c"stats", stats::Stats), GFP_KERNEL)?,
             // SAFETY: The module is loading, and keeps the result until it unloads.
-            _pools: unsafe { mr_pool::registry::Owner::new(mr_idle_ms)? },
+            _pools: unsafe { mr_pool::registry::RegistryGuard::new(mr_idle_ms)? },
             // SAFETY: The module is loading, and keeps the result until it unloads.
             _relays: unsafe { rw::Relays::new()? },
             // SAFETY: The module is loading, and keeps the result until it unloads.
-            _client: unsafe { verbs::Client::register()? },
+            _client: unsafe { verbs::IbClient::register()? },
             // SAFETY: The module drops this last, when it unloads or fails to load.
             _blocks: unsafe { sys::BlockCache::new() },
         })

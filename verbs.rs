@@ -19,10 +19,9 @@ mod weak_qp;
 pub(crate) mod wr;
 
 pub use crate::sys::dma::Direction;
-pub(crate) use client::Client;
+pub(crate) use client::IbClient;
 pub use device::{Device, Port};
 pub use mr::{Mr, MrShape};
 pub use qp::Qp;
-pub(crate) use qp::Refusal;
 pub(crate) use shared_cq::CqShare;
 pub(crate) use weak_qp::WeakQp;

@@ -7,7 +7,10 @@
 //! that then finds the list empty fetches them back, and those that are still parked at the next
 //! call were idle for all that time.
 
-use super::{chain::Chain, MrPool, NewMrs};
+use super::{
+    pool::{MrPool, NewMrs},
+    queue::MrQueue,
+};
 use crate::{
     observe::pools::{self, Change},
     prelude::*,
@@ -19,7 +22,7 @@ use kernel::sync::{new_mutex, Mutex};
 
 /// What one pool holds, and how many of them.
 #[derive(Clone, Copy)]
-pub(crate) struct Limits {
+pub(crate) struct PoolLimits {
     pub(crate) shape: MrShape,
     /// The least that it holds.
     pub(crate) reserve: u32,
@@ -47,28 +50,28 @@ pub(super) type Reclaim<'a> = &'a dyn Fn(&Qp, u32) -> bool;
 ///
 /// `parked` owns MRs of the QP's PD with the shape of `limits`. `held` counts those, the ones on
 /// the QP's list and those on lease. With `coming` it is at most the ceiling.
-struct Pool {
-    limits: Limits,
+struct GrowingPool {
+    limits: PoolLimits,
     held: u32,
     /// How many are being allocated.
     coming: u32,
-    parked: Chain,
+    parked: MrQueue,
     /// Whether it holds its whole share, used or not.
     is_backed: bool,
     /// An allocation has failed since the last [`GrowingPools::age`].
     starved: bool,
 }
 
-// SAFETY: An MR is not tied to a thread, and the chain is its only user.
-unsafe impl Send for Pool {}
+// SAFETY: An MR is not tied to a thread, and the queue is its only user.
+unsafe impl Send for GrowingPool {}
 
-impl Pool {
-    fn new(limits: Limits) -> Self {
+impl GrowingPool {
+    fn new(limits: PoolLimits) -> Self {
         Self {
             limits,
             held: 0,
             coming: 0,
-            parked: Chain::new(),
+            parked: MrQueue::new(),
             is_backed: false,
             starved: false,
         }
@@ -110,7 +113,7 @@ impl Pool {
 
     fn unpark(&mut self, list: MrPool<'_>, count: usize) {
         for mr in self.parked.by_ref().take(count) {
-            // SAFETY: The chain gives up an MR of this pool.
+            // SAFETY: The queue gives up an MR of this pool.
             unsafe { list.lock().push(mr) };
         }
     }
@@ -129,10 +132,10 @@ impl Pool {
     fn give_up_parked<'a>(&mut self, list: MrPool<'a>, keep: u32) -> NewMrs<'a> {
         let surplus = self.held.saturating_sub(keep) as usize;
         self.unpark(list, self.parked.len().saturating_sub(surplus));
-        let chain = mem::replace(&mut self.parked, Chain::new());
-        self.held -= chain.len() as u32;
-        self.report(list, Change::Returned, chain.len() as u32);
-        NewMrs { pool: list, chain }
+        let queue = mem::replace(&mut self.parked, MrQueue::new());
+        self.held -= queue.len() as u32;
+        self.report(list, Change::Returned, queue.len() as u32);
+        NewMrs { pool: list, queue }
     }
 }
 
@@ -142,7 +145,7 @@ pub(super) struct GrowingPools {
     pub(super) qp: WeakQp,
     /// As [`lists`] orders them. No MR is allocated or freed under the lock.
     #[pin]
-    pools: Mutex<[Pool; 2]>,
+    pools: Mutex<[GrowingPool; 2]>,
 }
 
 fn lists(qp: &Qp) -> [MrPool<'_>; 2] {
@@ -151,14 +154,14 @@ fn lists(qp: &Qp) -> [MrPool<'_>; 2] {
 
 impl GrowingPools {
     /// Both pools start empty.
-    pub(super) fn new(qp: WeakQp, limits: [Limits; 2]) -> impl PinInit<Self> {
+    pub(super) fn new(qp: WeakQp, limits: [PoolLimits; 2]) -> impl PinInit<Self> {
         pin_init!(Self {
             qp,
-            pools <- new_mutex!(limits.map(Pool::new)),
+            pools <- new_mutex!(limits.map(GrowingPool::new)),
         })
     }
 
-    fn with<T>(&self, list: MrPool<'_>, action: impl FnOnce(&mut Pool) -> T) -> T {
+    fn with<T>(&self, list: MrPool<'_>, action: impl FnOnce(&mut GrowingPool) -> T) -> T {
         let [plain, integrity] = &mut *self.pools.lock();
         action(if list.is_integrity() {
             integrity
@@ -269,7 +272,7 @@ impl GrowingPools {
 
     /// Whether [`Self::age`] has anything to do.
     pub(super) fn is_unsettled(&self) -> bool {
-        let unsettled = |pool: &Pool| pool.held > pool.floor() || pool.starved;
+        let unsettled = |pool: &GrowingPool| pool.held > pool.floor() || pool.starved;
         self.pools.lock().iter().any(unsettled)
     }
 
@@ -293,7 +296,7 @@ impl GrowingPools {
                 pool.park(list, keep);
                 pool.give_up_parked(list, keep)
             });
-            free.chain.len()
+            free.queue.len()
         };
         lists(qp).into_iter().map(shrink_one).sum()
     }

@@ -5,14 +5,14 @@
 
 use super::{
     budget::{Budget, EachQp},
-    growth::{GrowingPools, Limits, Reclaim},
-    MrPool,
+    growth::{GrowingPools, PoolLimits, Reclaim},
+    pool::{MrPool, NewMrs},
 };
 use crate::{
     bindings, compat,
     prelude::*,
     sys::{alloc::NoIo, AtLoad},
-    verbs::{CqShare, Device, Qp, WeakQp},
+    verbs::{CqShare, Device, MrShape, Qp, WeakQp},
 };
 use core::{iter, ops::RangeInclusive, ptr};
 use kernel::{
@@ -33,9 +33,9 @@ const WATCH_STEPS_PER_MS: u32 = 16;
 const BUDGETS: usize = 16;
 
 /// The addresses of a device and of a QP on it.
-type Key = (usize, usize);
+type QpKey = (usize, usize);
 
-fn key(qp: &Qp) -> Key {
+fn key(qp: &Qp) -> QpKey {
     (qp.device().as_raw().addr(), qp.as_raw().addr())
 }
 
@@ -46,13 +46,13 @@ fn only(device: &Device) -> RangeInclusive<usize> {
 }
 
 #[pin_data]
-struct Registry {
+struct PoolRegistry {
     /// Nothing is allocated, and no other lock is taken, under this one or the next.
     #[pin]
-    qps: Mutex<RBTree<Key, Arc<GrowingPools>>>,
+    qps: Mutex<RBTree<QpKey, Arc<GrowingPools>>>,
     /// Of the QPs that the library moved to a CQ with room for their send queues.
     #[pin]
-    cq_shares: Mutex<RBTree<Key, CqShare>>,
+    cq_shares: Mutex<RBTree<QpKey, CqShare>>,
     /// Held while promises are made or backed, and so only under [`NoIo`].
     #[pin]
     budgets: [Mutex<Budget>; BUDGETS],
@@ -66,11 +66,11 @@ struct Registry {
 }
 
 impl_has_delayed_work! {
-    impl HasDelayedWork<Self, AGEING> for Registry { self.ageing }
-    impl HasDelayedWork<Self, WATCH> for Registry { self.watch }
+    impl HasDelayedWork<Self, AGEING> for PoolRegistry { self.ageing }
+    impl HasDelayedWork<Self, WATCH> for PoolRegistry { self.watch }
 }
 
-impl Registry {
+impl PoolRegistry {
     fn find(&self, qp: &Qp) -> Option<Arc<GrowingPools>> {
         let qps = self.qps.lock();
         let pools = qps.get(&key(qp))?;
@@ -142,7 +142,7 @@ impl Registry {
     }
 }
 
-impl WorkItem<AGEING> for Registry {
+impl WorkItem<AGEING> for PoolRegistry {
     type Pointer = Arc<Self>;
 
     fn run(this: Arc<Self>) {
@@ -161,7 +161,7 @@ impl WorkItem<AGEING> for Registry {
     }
 }
 
-impl WorkItem<WATCH> for Registry {
+impl WorkItem<WATCH> for PoolRegistry {
     type Pointer = Arc<Self>;
 
     fn run(this: Arc<Self>) {
@@ -189,22 +189,22 @@ impl WorkItem<WATCH> for Registry {
 
 static REGISTRY: AtLoad<usize> = AtLoad::new(0);
 
-fn registry() -> ArcBorrow<'static, Registry> {
-    // SAFETY: The module holds an `Owner` of that `Arc` for as long as it can be called.
+fn registry() -> ArcBorrow<'static, PoolRegistry> {
+    // SAFETY: The module holds a `RegistryGuard` of that `Arc` for as long as it can be called.
     unsafe { ArcBorrow::from_raw(ptr::with_exposed_provenance(REGISTRY.get())) }
 }
 
 /// Keeps the registry. Dropping it sleeps.
-pub(crate) struct Owner(Arc<Registry>);
+pub(crate) struct RegistryGuard(Arc<PoolRegistry>);
 
-impl Owner {
+impl RegistryGuard {
     /// An MR is freed once it has been idle for between `idle_ms` and twice that.
     ///
     /// # Safety
     ///
     /// Call once, when the module loads, and drop the result only when it unloads.
     pub(crate) unsafe fn new(idle_ms: u32) -> Result<Self> {
-        let registry = pin_init!(Registry {
+        let registry = pin_init!(PoolRegistry {
             qps <- new_mutex!(RBTree::new()),
             cq_shares <- new_mutex!(RBTree::new()),
             budgets <- pin_init::pin_init_array_from_fn(|_| new_mutex!(Budget::default())),
@@ -218,7 +218,7 @@ impl Owner {
         Ok(Self(registry))
     }
 
-    fn stop<const ID: u64>(&self, timer: &DelayedWork<Registry, ID>) {
+    fn stop<const ID: u64>(&self, timer: &DelayedWork<PoolRegistry, ID>) {
         // SAFETY: The timer is valid.
         let work = unsafe { Work::raw_get(DelayedWork::raw_as_work(timer)) };
         // SAFETY: A `delayed_work` starts with its `work_struct`.
@@ -229,7 +229,7 @@ impl Owner {
     }
 }
 
-impl Drop for Owner {
+impl Drop for RegistryGuard {
     fn drop(&mut self) {
         // The first starts the second.
         self.stop(&self.0.watch);
@@ -240,7 +240,7 @@ impl Drop for Owner {
 /// Promises a new QP its share of MRs, gives it those that it must hold, and lets its pools grow
 /// until [`close`]. `limits` are those of the plain pool and of the integrity pool. After an
 /// error the QP must be closed and destroyed. Sleeps.
-pub(crate) fn open(qp: &Qp, name: WeakQp, limits: [Limits; 2]) -> Result {
+pub(crate) fn open(qp: &Qp, name: WeakQp, limits: [PoolLimits; 2]) -> Result {
     let (registry, device) = (registry(), qp.device());
     let share = limits[0].share.saturating_add(limits[1].share);
     if share > compat::limit(device.attributes().max_mr) {
@@ -297,12 +297,21 @@ pub(crate) fn close(qp: &Qp) -> Option<CqShare> {
     share.filter(|share| share.cq() == qp.send_cq())
 }
 
+impl<'a> MrPool<'a> {
+    /// Adds `count` new MRs, of those that no other QP was promised. On failure the pool is as it
+    /// was. Sleeps.
+    pub fn grow(self, count: u32, shape: MrShape) -> Result {
+        self.allocate(count, shape).map(NewMrs::add_to_pool)
+    }
+
+    /// The half of [`Self::grow`] that can fail.
+    pub(crate) fn allocate(self, count: u32, shape: MrShape) -> Result<NewMrs<'a>> {
+        allocate_unpromised(self.qp, count, || self.allocate_any(count, shape))
+    }
+}
+
 /// Has `allocate` make `count` MRs that `qp` was not promised, without breaking a promise. Sleeps.
-pub(super) fn allocate_unpromised<T>(
-    qp: &Qp,
-    count: u32,
-    allocate: impl Fn() -> Result<T>,
-) -> Result<T> {
+fn allocate_unpromised<T>(qp: &Qp, count: u32, allocate: impl Fn() -> Result<T>) -> Result<T> {
     let registry = registry();
     if count == 0 || registry.iter(only(qp.device())).next().is_none() {
         return allocate();

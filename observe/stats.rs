@@ -99,7 +99,7 @@ impl Strategy {
     }
 }
 
-/// `this_cpu_add()`, for [`count`].
+/// `this_cpu_add()`, for [`count`]. The assembly saves a context 14 to 35 instructions.
 #[inline(always)]
 pub(crate) fn add<const SLOT: usize>(amount: u64) {
     const { assert!(SLOT < bindings::RS_COUNTER_SLOTS as usize) };

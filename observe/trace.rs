@@ -20,9 +20,9 @@ pub(crate) fn enabled() -> bool {
 
 /// Names a context by its place, which is hashed and never read.
 #[derive(Clone, Copy)]
-pub(crate) struct Context(*const c_void);
+pub(crate) struct ContextId(*const c_void);
 
-impl Context {
+impl ContextId {
     pub(crate) fn at<T>(place: *const T) -> Self {
         Self(place.cast())
     }

@@ -2,53 +2,30 @@
 
 //! The strategies without an MR: SGEs under the PD's own key.
 
-use super::request::{Checked, Request};
+use super::plan::Plan;
 use crate::{
     bindings::{ib_rdma_wr, ib_send_wr, ib_sge},
     prelude::*,
     sys::Block,
-    verbs::Direction,
 };
-use core::{mem::offset_of, ptr};
+use core::ptr::NonNull;
+
+/// The start of a chain of work requests, and its last one.
+pub(super) type Ends<'a> = (NonNull<ib_send_wr>, &'a mut ib_send_wr);
 
 /// One work request with one SGE, which fit in the context itself.
-#[repr(C)]
 pub(super) struct Single {
-    wr: ib_rdma_wr,
-    sge: ib_sge,
+    pub(super) wr: ib_rdma_wr,
+    pub(super) sge: ib_sge,
 }
 
 impl Single {
-    /// # Safety
-    ///
-    /// `slot` must be valid for writes, and the value must stay there.
-    #[inline(always)]
-    pub(super) unsafe fn init(slot: *mut Self, checked: &Checked<'_>, (addr, length): (u64, u32)) {
-        let lkey = checked.qp.local_dma_lkey();
-        let value = Self {
-            wr: checked.request.wr(0, Self::sge(slot), 1),
-            sge: ib_sge { addr, length, lkey },
-        };
-        // SAFETY: `slot` is valid for writes.
-        unsafe { slot.write(value) };
-    }
-
-    /// A WRITE of nothing, for a QP that is to flush it. Unless the QP `is_stopped`, it claims more
-    /// SGEs than any has. The driver then refuses it, and so takes nothing that follows it.
-    pub(super) fn failing(is_stopped: bool) -> Self {
-        let sges = if is_stopped { 0 } else { c_int::MAX as u32 };
-        Self {
-            wr: Request::new(Direction::Write, 0, 0).wr(0, ptr::null_mut(), sges),
-            sge: ib_sge {
-                addr: 0,
-                length: 0,
-                lkey: 0,
-            },
-        }
-    }
-
-    pub(super) fn sge(slot: *mut Self) -> *mut ib_sge {
-        slot.wrapping_byte_add(offset_of!(Self, sge)).cast()
+    #[inline]
+    pub(super) fn ends(&mut self) -> Ends<'_> {
+        self.wr.wr.sg_list = &raw mut self.sge;
+        let mut first = NonNull::from(&mut self.wr).cast();
+        // SAFETY: It points to the start of `self.wr`, which stays borrowed.
+        (first, unsafe { first.as_mut() })
     }
 }
 
@@ -56,68 +33,90 @@ impl Single {
 ///
 /// # Invariants
 ///
-/// `first` and `last` are the ends of a chain, whose memory `_block` or the context's mapping keeps.
+/// `first` and `last` are the ends of a chain of `len`, whose memory `block` or the context's
+/// mapping keeps.
 pub(super) struct Multi {
-    first: *mut ib_send_wr,
-    last: *mut ib_send_wr,
-    _block: Option<Block>,
+    first: NonNull<ib_rdma_wr>,
+    last: NonNull<ib_rdma_wr>,
+    len: u32,
+    block: Option<Block>,
 }
 
 impl Multi {
-    pub(super) fn ends(&self) -> (*mut ib_send_wr, *mut ib_send_wr) {
-        (self.first, self.last)
-    }
-
     /// The bytes that `sges` SGEs take, with their work requests after them.
-    #[inline(always)]
-    pub(super) fn size(checked: &Checked<'_>, sges: usize) -> usize {
+    #[inline]
+    pub(super) fn size(plan: &Plan<'_>, sges: usize) -> usize {
         // A list is too short for any of this to wrap.
-        let wrs = (sges as u32 / checked.max_sge) as usize + 1;
+        let wrs = (sges as u32 / plan.max_sge()) as usize + 1;
         sges.wrapping_mul(size_of::<ib_sge>())
             .wrapping_add(wrs.wrapping_mul(size_of::<ib_rdma_wr>()))
     }
 
-    /// Builds the work requests at `first`, and also returns their number.
+    /// A block of at least [`Self::size`] bytes. Sleeps.
+    #[inline(always)]
+    pub(super) fn block_for(plan: &Plan<'_>, sges: usize) -> Result<Block> {
+        // A short list saves a division and the search for a size: 21 instructions of 500.
+        if sges < Block::MIN_BYTES / (size_of::<ib_sge>() + size_of::<ib_rdma_wr>()) {
+            return Block::new(Block::MIN_BYTES);
+        }
+        Block::new(Self::size(plan, sges))
+    }
+
+    /// Builds work requests for `sges`, in the memory that follows them.
     ///
     /// # Safety
     ///
-    /// `sges` must be initialised, and not empty. `first` must have the room that [`Self::size`]
-    /// leaves for them. `block` or the context's mapping must keep both.
+    /// `sges` must be initialised, and start [`Self::size`] bytes that nothing else uses. `block` or
+    /// the context's mapping must keep those.
     #[inline(always)]
     pub(super) unsafe fn new(
-        checked: &Checked<'_>,
-        sges: *mut [ib_sge],
-        first: *mut ib_rdma_wr,
+        plan: &Plan<'_>,
+        sges: NonNull<[ib_sge]>,
         block: Option<Block>,
-    ) -> (Self, u32) {
-        // SAFETY: The SGEs are initialised.
-        let mut rest = unsafe { &mut *sges };
-        let (mut wr, mut wrs, mut offset) = (first, 1u32, 0u32);
+    ) -> Self {
+        // SAFETY: The memory goes on after the SGEs.
+        let first = unsafe { sges.cast::<ib_sge>().add(sges.len()) }.cast::<ib_rdma_wr>();
+        // SAFETY: The SGEs are initialised, and ours.
+        let mut rest = unsafe { &mut *sges.as_ptr() };
+        let (mut last, mut len, mut offset) = (first, 1u32, 0u32);
+        let max_sge = plan.max_sge().get() as usize;
         loop {
             let own;
-            (own, rest) = rest.split_at_mut(rest.len().min(checked.max_sge.get() as usize));
-            let mut request = checked
-                .request
-                .wr(offset, own.as_mut_ptr(), own.len() as u32);
-            // The last link is set when the chain is asked for.
-            request.wr.next = wr.wrapping_add(1).cast();
+            (own, rest) = rest.split_at_mut(rest.len().min(max_sge));
+            let mut request = plan.wr(offset, own.as_mut_ptr(), own.len() as u32);
             // SAFETY: There is room for a work request for each `max_sge` SGEs, and the rest.
-            unsafe { wr.write(request) };
+            let next = unsafe { last.add(1) };
+            // The last link is replaced when the chain is asked for.
+            request.wr.next = next.as_ptr().cast();
+            // SAFETY: As above.
+            unsafe { last.write(request) };
             if rest.is_empty() {
                 // INVARIANT: By this function's contract.
-                return (
-                    Self {
-                        first: first.cast(),
-                        last: wr.cast(),
-                        _block: block,
-                    },
-                    wrs,
-                );
+                return Self {
+                    first,
+                    last,
+                    len,
+                    block,
+                };
             }
             offset = own
                 .iter()
                 .fold(offset, |sum, sge| sum.wrapping_add(sge.length));
-            (wr, wrs) = (wr.wrapping_add(1), wrs.wrapping_add(1));
+            (last, len) = (next, len.wrapping_add(1));
         }
+    }
+
+    pub(super) fn has_block(&self) -> bool {
+        self.block.is_some()
+    }
+
+    pub(super) fn len(&self) -> u32 {
+        self.len
+    }
+
+    #[inline]
+    pub(super) fn ends(&mut self) -> Ends<'_> {
+        // SAFETY: By the type invariant.
+        (self.first.cast(), unsafe { self.last.cast().as_mut() })
     }
 }

@@ -6,41 +6,37 @@
 //! all survive a QP that stops, and their hosts then reconnect and try again.
 
 use super::{
-    consumer::Consumer,
     direct::Single,
-    mapping::Held,
-    state::{Holds, Kind, State, Wrs},
+    mapping::Mapping,
+    qp::consumer::Consumer,
+    state::{Held, State},
 };
 use crate::{
+    bindings::ib_sge,
     mr_pool::registry,
     observe::{stats, trace},
     prelude::*,
-    verbs::Qp,
+    verbs::{wr, Direction, Qp},
 };
-use core::mem::ManuallyDrop;
+use core::{mem::MaybeUninit, ptr};
 
 /// Counts the error, and returns what the init call does. Unless that is the error, the context is
 /// live, with a request that cannot succeed nor let one behind it succeed. `whole_read` is as for
 /// [`Consumer::can_take`]. Sleeps.
-///
-/// # Safety
-///
-/// `state` must be valid for writes, not live, and used by no other thread.
 #[cold]
 #[inline(never)]
-pub(super) unsafe fn refuse(
-    state: *mut State,
+pub(super) fn refuse(
+    slot: &mut MaybeUninit<State>,
     qp: &Qp,
     error: Error,
     whole_read: bool,
 ) -> Result<u32> {
     stats::failure(error);
     if trace::enabled() {
-        trace::Context::at(state).error(c"init", error);
+        trace::ContextId::at(slot).error(c"init", error);
     }
     if Consumer::named(qp.owner()).can_take(error, whole_read) {
-        // SAFETY: The context is ours to write.
-        unsafe { (*state).nr_ops = 0 };
+        slot.write(State::Idle);
         return Err(error);
     }
 
@@ -51,16 +47,22 @@ pub(super) unsafe fn refuse(
         qp.number()
     ));
     let stopped = qp.stop().inspect(|()| registry::withdraw_promise(qp));
-    let failing = State {
-        nr_ops: 1,
-        kind: Kind::Single,
-        holds: Holds::Nothing,
-        wrs: Wrs {
-            single: ManuallyDrop::new(Single::failing(stopped.is_ok())),
-        },
-        held: Held::NOTHING,
+    // A WRITE of nothing, for the QP to flush. If that would not stop, it claims more SGEs than any
+    // QP has. The driver then refuses it, and so takes nothing that follows it.
+    let sges = if stopped.is_ok() {
+        0
+    } else {
+        c_int::MAX as u32
     };
-    // SAFETY: The context is ours to write, and held nothing.
-    unsafe { state.write(failing) };
+    let wr = wr::rdma(Direction::Write, (0, 0), ptr::null_mut(), sges);
+    let sge = ib_sge {
+        addr: 0,
+        length: 0,
+        lkey: 0,
+    };
+    slot.write(State::Single(
+        Single { wr, sge },
+        Held::Plain(Mapping::default()),
+    ));
     Ok(1)
 }

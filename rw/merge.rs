@@ -3,7 +3,7 @@
 //! Joining ranges that are adjacent, and cutting those that are too long. Nothing here touches
 //! a device.
 
-use super::source::{Segment, Source};
+use super::source::{Segment, Segments, Walk};
 use crate::{
     bindings::{ib_sge, scatterlist},
     sys::{
@@ -15,36 +15,32 @@ use core::iter;
 use kernel::page::PAGE_SIZE;
 
 /// Where a range is written down: an SGE, or an entry of a scatterlist.
-pub(super) trait Slot {
-    /// `address` is the segment's. An SGE takes `lkey` too.
-    fn new(segment: Segment, address: u64, lkey: u32) -> Self;
-    fn extend(&mut self, len: u32);
+pub(super) trait RangeSlot {
+    /// Adds `len` bytes of RAM to it, if it is RAM too.
+    ///
+    /// # Safety
+    ///
+    /// It must have been made from a segment that is still valid.
+    unsafe fn extend(&mut self, len: u32) -> bool;
 }
 
-impl Slot for ib_sge {
-    #[inline(always)]
-    fn new(segment: Segment, addr: u64, lkey: u32) -> Self {
-        Self {
-            addr,
-            length: segment.len,
-            lkey,
+/// An SGE is made only of RAM.
+impl RangeSlot for ib_sge {
+    unsafe fn extend(&mut self, len: u32) -> bool {
+        self.length = self.length.wrapping_add(len);
+        true
+    }
+}
+
+impl RangeSlot for scatterlist {
+    unsafe fn extend(&mut self, len: u32) -> bool {
+        // SAFETY: The page is a valid segment's.
+        let is_ram = !unsafe { page::is_device_memory(self.page_link as *mut _) };
+        if is_ram {
+            self.length = self.length.wrapping_add(len);
+            sg::set_dma_range(self, (self.dma_address, self.length));
         }
-    }
-
-    fn extend(&mut self, len: u32) {
-        self.length = self.length.wrapping_add(len);
-    }
-}
-
-impl Slot for scatterlist {
-    fn new(segment: Segment, address: u64, _lkey: u32) -> Self {
-        sg::entry(segment.page, segment.offset, segment.len, address)
-    }
-
-    #[inline(always)]
-    fn extend(&mut self, len: u32) {
-        self.length = self.length.wrapping_add(len);
-        sg::set_dma_range(self, (self.dma_address, self.length));
+        is_ram
     }
 }
 
@@ -53,85 +49,76 @@ impl Slot for scatterlist {
 pub(super) struct Merged {
     /// At least one.
     pub(super) ranges: usize,
+    /// Whether there are fewer than the list has entries.
+    pub(super) is_shorter: bool,
     pub(super) bytes: u64,
     /// If set, each range lies within one page.
     pub(super) single_pages: bool,
+    /// Whether the ranges meet at page boundaries only.
+    pub(super) lines_up: bool,
 }
 
-/// Writes a list's ranges in `space` to `slots`. With `JOIN`, adjacent ones are joined.
+/// Writes a list's ranges to `slots`, as `make` makes them from a segment and its address in `space`.
+/// With `joins`, adjacent RAM is joined. Device memory never is, since the DMA API would judge a range
+/// by its first page. `None` if the list is malformed, or `make` refuses a segment.
 ///
-/// `None` if the list is malformed, or with `JOIN` if it has device
-/// memory: the DMA API would judge a range by its first page.
-///
-/// Most of the library's own cost is here, so the loop is kept free of calls.
+/// Most of the library's own cost is in this loop. It is inlined so that it makes no call, and works
+/// out only what its caller reads.
 ///
 /// # Safety
 ///
-/// `slots` must be valid for one more write than `rest` has entries.
+/// `slots` must be valid for a write for each of the list's entries. `make` must keep the segment's
+/// page, without marks.
 #[inline(always)]
-pub(super) unsafe fn merge<S: Source, T: Slot, const JOIN: bool>(
-    (first, rest): (Segment, S),
-    (space, lkey): (AddressSpace, u32),
+pub(super) unsafe fn merge<T: RangeSlot>(
+    Segments {
+        first,
+        rest,
+        entries,
+        bytes: known,
+    }: Segments<'_, impl Walk>,
+    (space, joins): (AddressSpace, bool),
     slots: *mut T,
+    mut make: impl FnMut(Segment<'_>, u64) -> Option<T>,
 ) -> Option<Merged> {
-    let address_of = |segment: Segment| {
-        (!JOIN || !segment.is_device_memory()).then(|| segment.address_in(space))
-    };
-    let last_byte = |segment: Segment| {
-        u64::from(segment.offset)
-            .wrapping_add(segment.len.into())
-            .wrapping_sub(1)
-    };
-
-    let (head, start) = (slots, address_of(first)?);
-    let mut last = head;
+    let (mut last, start) = (slots, first.address_in(space));
     // SAFETY: There is a slot.
-    unsafe { last.write(T::new(first, start, lkey)) };
-    let mut end = start.wrapping_add(first.len.into());
+    unsafe { last.write(make(first, start)?) };
+    let mut end = start.wrapping_add(first.len().into());
     // The sum cannot wrap, with at most `MAX_ENTRIES` lengths of 32 bits.
-    let (mut bytes, mut last_bytes) = (u64::from(first.len), last_byte(first));
+    let (mut bytes, mut last_bytes, mut seams) = (u64::from(first.len()), first.last_byte(), 0);
     rest.try_for_each(
         #[inline(always)]
         |next| {
-            let address = address_of(next)?;
-            if JOIN && page::HAS_ONE_MEMMAP && address == end {
-                // SAFETY: That slot was written.
-                unsafe { (*last).extend(next.len) };
+            let address = next.address_in(space);
+            let follows =
+                joins && page::HAS_ONE_MEMMAP && address == end && !next.is_device_memory();
+            // SAFETY: That slot was written, from a segment of this list.
+            if follows && unsafe { (*last).extend(next.len()) } {
                 last_bytes = u64::MAX;
             } else {
                 last = last.wrapping_add(1);
                 // SAFETY: There is a slot for each entry, and a segment takes at least one entry.
-                unsafe { last.write(T::new(next, address, lkey)) };
-                last_bytes |= last_byte(next);
+                unsafe { last.write(make(next, address)?) };
+                (last_bytes, seams) = (last_bytes | next.last_byte(), seams | end | address);
             }
-            end = address.wrapping_add(next.len.into());
-            bytes = bytes.wrapping_add(next.len.into());
+            end = address.wrapping_add(next.len().into());
+            bytes = bytes.wrapping_add(next.len().into());
             Some(())
         },
     )?;
+    let added = last.addr().wrapping_sub(slots.addr()) / size_of::<T>();
     Some(Merged {
-        ranges: (last.addr().wrapping_sub(head.addr()) / size_of::<T>()).wrapping_add(1),
-        bytes,
+        ranges: added.wrapping_add(1),
+        is_shorter: added.wrapping_add(1) != entries,
+        bytes: known.map_or(bytes, u64::from),
         single_pages: last_bytes < PAGE_SIZE as u64,
+        lines_up: seams % PAGE_SIZE as u64 == 0,
     })
 }
 
-/// Whether the ranges meet at page boundaries only.
-#[inline(always)]
-pub(super) fn line_up(ranges: &[ib_sge]) -> bool {
-    let end_of = |range: &ib_sge| range.addr.wrapping_add(range.length.into());
-    let mut end = ranges.first().map_or(0, end_of);
-    for range in ranges.get(1..).unwrap_or_default() {
-        if (end | range.addr) % PAGE_SIZE as u64 != 0 {
-            return false;
-        }
-        end = end_of(range);
-    }
-    true
-}
-
 /// The entries, with each that is longer than `max_len` cut at page boundaries. None has an end
-/// mark. A limit of less than a page counts as a page.
+/// mark or a DMA range. A limit of less than a page counts as a page.
 pub(super) fn cut(
     entries: &[scatterlist],
     max_len: u32,
@@ -140,17 +127,15 @@ pub(super) fn cut(
     let pages = (max_len / PAGE).max(1);
     entries.iter().flat_map(move |entry| {
         let mut page = sg::page(entry).wrapping_add((entry.offset / PAGE) as usize);
-        let (mut offset, mut address, mut left) =
-            (entry.offset % PAGE, entry.dma_address, entry.length);
+        let (mut offset, mut left) = (entry.offset % PAGE, entry.length);
         iter::from_fn(move || {
             let len = if left > max_len.max(PAGE) {
                 pages * PAGE - offset
             } else {
                 left
             };
-            let piece = (len != 0).then(|| sg::entry(page, offset, len, address));
-            (page, offset) = (page.wrapping_add(pages as usize), 0);
-            (address, left) = (address.wrapping_add(len.into()), left - len);
+            let piece = (len != 0).then(|| sg::entry(page, offset, len));
+            (page, offset, left) = (page.wrapping_add(pages as usize), 0, left - len);
             piece
         })
     })

@@ -1,85 +1,129 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The policy: which strategy a transfer takes, and what a QP needs for it. Limits go in and
-//! counts come out; nothing here touches a device.
+//! What a caller asks for, checked against its QP and port.
 
-/// The most entries in a scatterlist or a bvec array.
-pub const MAX_ENTRIES: u32 = u16::MAX as u32;
+use super::{
+    policy::{self, Policy},
+    qp::provision,
+};
+use crate::{
+    bindings::{ib_rdma_wr, ib_sge},
+    observe::{stats::Strategy, trace},
+    sys::dma::DmaDevice,
+    verbs::{wr, Device, Direction, Port, Qp},
+};
+use core::num::NonZeroU32;
 
-/// The most bytes that one context moves: the largest message that InfiniBand allows.
-pub const MAX_BYTES: u32 = 1 << 31;
-
-/// The most pages in one of a QP's MRs. ib_core creates them with this depth.
-pub(crate) const MAX_MR_DEPTH: u32 = 256;
-
-/// LOCAL_INV, REG_MR and the READ or WRITE.
-pub(crate) const WRS_PER_MR: u32 = 3;
-
-/// What decides whether a port's transfers use MRs.
+/// The remote side of a transfer.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Policy {
-    pub(crate) iwarp: bool,
-    /// A READ with more SGEs than this is slower than one through an MR; 0 if none is.
-    pub(crate) max_sgl_rd: u32,
-    pub(crate) force_mr: bool,
+#[non_exhaustive]
+pub struct Remote {
+    /// READ or WRITE.
+    pub direction: Direction,
+    /// Where the transfer starts in the peer's memory.
+    pub address: u64,
+    /// The peer's key for that memory.
+    pub rkey: u32,
+    /// Whether to use MRs even where the device can do without. The QP must have a pool, and
+    /// all its transfers must agree.
+    pub force_mr: bool,
+    /// Whether the caller may use a READ's bytes before it destroys the context, as C consumers do.
+    pub(crate) syncs_at_completion: bool,
 }
 
-impl Policy {
-    /// Whether a QP needs a pool at all.
+impl Remote {
+    /// A transfer that follows ib_core's `force_mr`.
     #[inline]
-    pub(crate) fn uses_mrs(self) -> bool {
-        self.iwarp || self.max_sgl_rd != 0 || self.force_mr
-    }
-
-    /// On iWARP the peer answers a READ by writing through a key, which must not be the one for
-    /// all of memory.
-    #[inline]
-    pub(crate) fn requires_mr(self, read: bool) -> bool {
-        self.force_mr || (read && self.iwarp)
-    }
-
-    /// If a transfer of `entries` may gain from an MR, the number of SGEs past which it does.
-    #[inline]
-    pub(crate) fn mr_pays_past(self, read: bool, entries: usize, max_sge: u32) -> Option<u32> {
-        (self.max_sgl_rd != 0 && read && entries > self.max_sgl_rd as usize)
-            .then(|| self.max_sgl_rd.min(max_sge))
-    }
-
-    /// The send queue entries for `contexts` contexts, or `u32::MAX` if that is too many.
-    #[inline]
-    pub(crate) fn send_wrs(self, contexts: u32, integrity: bool) -> u32 {
-        let registers = integrity || self.uses_mrs();
-        contexts.saturating_mul(if registers { WRS_PER_MR } else { 1 })
-    }
-
-    /// How many contexts' worth of resources `pages` pages take; 0 if the device cannot READ.
-    #[inline]
-    pub(crate) fn mr_factor(self, pages: u32, max_mr_pages: u32, max_sge_rd: u32) -> u32 {
-        match if self.uses_mrs() {
-            mr_depth(max_mr_pages)
-        } else {
-            max_sge_rd
-        } {
-            0 => 0,
-            per_context => pages.div_ceil(per_context),
+    pub fn new(direction: Direction, address: u64, rkey: u32) -> Self {
+        Self {
+            direction,
+            address,
+            rkey,
+            force_mr: provision::ib_core_forces_mr(),
+            syncs_at_completion: false,
         }
     }
+
+    pub(super) fn is_read(&self) -> bool {
+        self.direction == Direction::Read
+    }
 }
 
-/// The depth of a QP's MRs, on a device that allows `max_mr_pages`.
-#[inline]
-pub(crate) fn mr_depth(max_mr_pages: u32) -> u32 {
-    max_mr_pages.min(MAX_MR_DEPTH)
+/// A transfer, on a port that exists and a QP that has SGEs for it.
+#[derive(Clone, Copy)]
+pub(super) struct Plan<'a> {
+    pub(super) qp: &'a Qp,
+    pub(super) port: Port<'a>,
+    pub(super) remote: Remote,
 }
 
-/// The most bytes that a transfer at `remote_addr` may move without its addresses wrapping.
-#[inline]
-pub(crate) fn max_bytes_at(remote_addr: u64) -> u32 {
-    (!remote_addr).min(MAX_BYTES.into()) as u32
-}
+impl<'a> Plan<'a> {
+    #[inline(always)]
+    pub(super) fn new(qp: &'a Qp, port: u32, remote: Remote) -> Option<Self> {
+        let port = qp.device().port(port).ok()?;
+        (qp.max_sge(remote.direction) != 0).then_some(Self { qp, port, remote })
+    }
 
-/// Whether `bytes` are within [`max_bytes_at`], without working that out.
-#[inline]
-pub(crate) fn fits(remote_addr: u64, bytes: u32) -> bool {
-    bytes <= MAX_BYTES && remote_addr.checked_add(bytes.into()).is_some()
+    pub(super) fn device(&self) -> &'a Device {
+        self.port.device()
+    }
+
+    pub(super) fn dma(&self) -> Option<&'a DmaDevice> {
+        self.device().dma()
+    }
+
+    pub(super) fn direction(&self) -> Direction {
+        self.remote.direction
+    }
+
+    pub(super) fn max_sge(&self) -> NonZeroU32 {
+        NonZeroU32::new(self.qp.max_sge(self.direction())).unwrap_or(NonZeroU32::MIN)
+    }
+
+    pub(super) fn policy(&self) -> Policy {
+        provision::policy(self.port, self.remote.force_mr)
+    }
+
+    pub(super) fn requires_mr(&self) -> bool {
+        policy::requires_mr(self.remote.force_mr, self.remote.is_read(), || {
+            self.port.is_iwarp()
+        })
+    }
+
+    pub(super) fn mr_depth(&self) -> u32 {
+        provision::mr_depth(self.device(), self.qp.has_integrity())
+    }
+
+    pub(super) fn syncs_at_completion(&self) -> bool {
+        self.remote.syncs_at_completion && self.remote.is_read()
+    }
+
+    /// Counts and traces a new context, and returns its `wrs`.
+    #[inline(always)]
+    pub(super) fn report<T>(
+        &self,
+        context: &T,
+        (strategy, wrs): (Strategy, u32),
+        bytes: u32,
+    ) -> u32 {
+        strategy.count(bytes);
+        if trace::enabled() {
+            trace::ContextId::at(context).init(self.qp, (strategy, self.direction()), bytes, wrs);
+        }
+        wrs
+    }
+
+    /// An SGE for mapped memory, under the PD's own key.
+    pub(super) fn sge(&self, addr: u64, length: u32) -> ib_sge {
+        let lkey = self.qp.local_dma_lkey();
+        ib_sge { addr, length, lkey }
+    }
+
+    /// The READ or WRITE for the part of the transfer that starts `offset` bytes in.
+    #[inline]
+    pub(super) fn wr(&self, offset: u32, sges: *mut ib_sge, count: u32) -> ib_rdma_wr {
+        // `policy::fits` keeps this from wrapping.
+        let address = self.remote.address.wrapping_add(offset.into());
+        wr::rdma(self.direction(), (address, self.remote.rkey), sges, count)
+    }
 }

@@ -6,10 +6,13 @@ pub(crate) mod iova;
 
 use super::compat;
 use crate::{
-    bindings::{self, dma_data_direction, scatterlist},
+    bindings::{self, dma_data_direction, ib_sge, scatterlist},
     prelude::*,
 };
-use core::{mem::transmute, ptr::NonNull};
+use core::{
+    mem::transmute,
+    ptr::{self, NonNull},
+};
 use kernel::{dma::DataDirection, sizes::SZ_64K, types::Opaque};
 
 /// Which way the bytes of a transfer travel.
@@ -25,7 +28,7 @@ pub enum Direction {
 impl Direction {
     // Both conversions keep the number, which a `match` would hide from the compiler.
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn from_raw(raw: dma_data_direction) -> Result<Self> {
         match compat::direction_number(raw) {
             // SAFETY: These are the two discriminants.
@@ -34,7 +37,7 @@ impl Direction {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn as_raw(self) -> dma_data_direction {
         compat::direction_of(self as u8)
     }
@@ -50,26 +53,8 @@ pub(crate) enum Route {
     Direct,
     /// The same, through an IOMMU that flushes its IOTLB at each unmap.
     StrictIommu,
-    /// Through any other IOMMU.
-    Iommu,
+    /// Through any other IOMMU, through bounce buffers, or not coherently.
     Other,
-}
-
-impl Route {
-    #[inline]
-    pub(crate) fn has_iommu(self) -> bool {
-        matches!(self, Self::StrictIommu | Self::Iommu)
-    }
-}
-
-/// What the owner of a mapping has to do.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Duty {
-    /// `dma_need_unmap()` is false: the mapping is arithmetic.
-    Nothing,
-    Unmap,
-    /// DMA is not coherent, or has been bounced.
-    SyncAndUnmap,
 }
 
 /// Whether unmapping a READ's memory shows the CPU what the device wrote.
@@ -81,7 +66,7 @@ pub(crate) enum Unmap {
 }
 
 impl Unmap {
-    #[inline(always)]
+    #[inline]
     fn attributes(self) -> c_ulong {
         match self {
             Self::AndSync => 0,
@@ -134,33 +119,36 @@ impl DmaDevice {
         match unsafe { bindings::rs_shim_dma_route(self.as_raw()) } {
             bindings::RS_DMA_DIRECT => Route::Direct,
             bindings::RS_DMA_STRICT_IOMMU => Route::StrictIommu,
-            bindings::RS_DMA_IOMMU => Route::Iommu,
             _ => Route::Other,
         }
     }
 
-    /// What the mappings made so far call for. Ask after making them: the first that is bounced
-    /// changes the answer.
-    #[inline(always)]
-    pub(crate) fn duty(&self) -> Duty {
+    /// `dma_need_unmap()`. Ask after mapping: the first bounce changes the answer.
+    #[inline]
+    pub(crate) fn needs_unmap(&self) -> bool {
         #[cfg(CONFIG_DMA_NEED_SYNC)]
         // SAFETY: The device is valid.
-        if unsafe { bindings::dma_need_unmap(self.as_raw()) } {
-            return if self.may_need_sync() {
-                Duty::SyncAndUnmap
-            } else {
-                Duty::Unmap
-            };
-        }
-        Duty::Nothing
+        return self.has_iommu() || unsafe { bindings::dma_need_unmap(self.as_raw()) };
+        #[cfg(not(CONFIG_DMA_NEED_SYNC))]
+        self.has_iommu()
     }
 
-    /// The opposite of `dev_dma_skip_sync()`, without a call.
+    #[inline]
+    fn has_flag(&self, flag: c_ulong) -> bool {
+        // SAFETY: The device is valid, and the word is read as by `test_bit()`.
+        unsafe { (&raw const (*self.as_raw()).flags[0]).read_volatile() & flag != 0 }
+    }
+
+    /// `use_dma_iommu()`.
+    #[inline]
+    pub(crate) fn has_iommu(&self) -> bool {
+        self.has_flag(bindings::RS_DMA_IOMMU)
+    }
+
+    /// Whether its DMA is not coherent, or has been bounced.
     #[inline]
     pub(crate) fn may_need_sync(&self) -> bool {
-        // SAFETY: The device is valid, and the word is read as by `test_bit()`.
-        let flags = unsafe { (&raw const (*self.as_raw()).flags[0]).read_volatile() };
-        flags & bindings::RS_DMA_SKIP_SYNC == 0
+        cfg!(CONFIG_DMA_NEED_SYNC) && !self.has_flag(bindings::RS_DMA_SKIP_SYNC)
     }
 
     /// Whether the CPU and the device can see different bytes in a whole page that is mapped now.
@@ -168,7 +156,7 @@ impl DmaDevice {
         // SAFETY: The device is valid.
         let is_coherent = unsafe { bindings::rs_shim_dev_is_dma_coherent(self.as_raw()) };
         // An IOMMU bounces only what shares a page with other data.
-        let bounces_pages = !self.route().has_iommu() && self.max_bounce().is_some();
+        let bounces_pages = !self.has_iommu() && self.max_bounce().is_some();
         self.may_need_sync() && (!is_coherent || bounces_pages)
     }
 
@@ -204,6 +192,45 @@ impl DmaDevice {
         }
     }
 
+    /// Replaces each SGE's physical address with its DMA address. After a failure none is mapped.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::map`], of each.
+    #[inline(always)]
+    pub(crate) unsafe fn map_each(&self, sges: &mut [ib_sge], direction: Direction) -> Option<()> {
+        let head = sges.as_ptr().addr();
+        for sge in sges.iter_mut() {
+            // SAFETY: The device may use the range.
+            let Some(address) = (unsafe { self.map(sge.addr, sge.length, direction) }) else {
+                let done = ptr::from_mut(sge).addr().wrapping_sub(head) / size_of::<ib_sge>();
+                // SAFETY: That many are mapped, and no work request names them.
+                unsafe { self.unmap_each(sges.as_ptr(), done, direction, Unmap::AndSync) };
+                return None;
+            };
+            sge.addr = address;
+        }
+        Some(())
+    }
+
+    /// # Safety
+    ///
+    /// `sges` must be `count` live mappings in `direction`.
+    #[inline(never)]
+    pub(crate) unsafe fn unmap_each(
+        &self,
+        sges: *const ib_sge,
+        count: usize,
+        direction: Direction,
+        how: Unmap,
+    ) {
+        // SAFETY: There are that many.
+        for sge in unsafe { core::slice::from_raw_parts(sges, count) } {
+            // SAFETY: It is a live mapping.
+            unsafe { self.unmap(sge.addr, sge.length, direction, how) };
+        }
+    }
+
     /// Shows one side what the other has written.
     ///
     /// # Safety
@@ -223,7 +250,7 @@ impl DmaDevice {
     /// # Safety
     ///
     /// As for [`Device::map_sg`](crate::verbs::Device::map_sg).
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn map_sg(
         &self,
         head: *mut scatterlist,

@@ -15,13 +15,13 @@ const END: usize = bindings::SG_END as usize;
 /// Unless `left` is zero, `next` is an entry or a link of a list that is valid for `'a`, up to
 /// its end mark or for `left` entries, whichever comes first.
 #[derive(Clone, Copy)]
-pub(crate) struct Entries<'a> {
+pub(crate) struct SgEntries<'a> {
     next: *mut scatterlist,
     left: usize,
     _list: PhantomData<&'a mut scatterlist>,
 }
 
-impl Entries<'_> {
+impl SgEntries<'_> {
     /// # Safety
     ///
     /// The arguments must meet the type invariant.
@@ -43,7 +43,7 @@ impl Entries<'_> {
     ///
     /// # Safety
     ///
-    /// The list must not be chained.
+    /// The list must not be chained, unless this takes all of it.
     #[inline]
     pub(crate) unsafe fn skip_unchained(&mut self, count: usize) {
         (self.next, self.left) = (
@@ -58,15 +58,31 @@ impl Entries<'_> {
         self.next
     }
 
+    /// The page, offset and length of a list that is one entry.
+    #[inline]
+    pub(crate) fn only(&self) -> Option<(*mut page, u32, u32)> {
+        // SAFETY: An entry is due, so this slot exists.
+        let entry = (self.left == 1).then(|| unsafe { &*self.next })?;
+        (entry.page_link & CHAIN == 0).then(|| (page(entry), entry.offset, entry.length))
+    }
+
     /// Takes the first entry off. `None` if none is left, or the list ends before its count says.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pop(&mut self) -> Option<NonNull<scatterlist>> {
         self.pop_with_page().map(|(entry, _)| entry)
     }
 
-    /// Like [`Self::pop`], with the entry's page.
-    #[inline(always)]
-    pub(crate) fn pop_with_page(&mut self) -> Option<(NonNull<scatterlist>, *mut page)> {
+    /// Like [`Self::pop`], and returns the entry's page, offset and length.
+    #[inline]
+    pub(crate) fn pop_bytes(&mut self) -> Option<(*mut page, u32, u32)> {
+        let (entry, page) = self.pop_with_page()?;
+        // SAFETY: The entry is valid, by the type invariant.
+        let entry = unsafe { entry.as_ref() };
+        Some((page, entry.offset, entry.length))
+    }
+
+    #[inline]
+    fn pop_with_page(&mut self) -> Option<(NonNull<scatterlist>, *mut page)> {
         let left = self.left.checked_sub(1)?;
         // SAFETY: An entry is due, so this slot exists.
         let mut link = unsafe { (*self.next).page_link };
@@ -90,17 +106,19 @@ impl Entries<'_> {
     }
 }
 
-/// An entry that is not the last, whose DMA range starts at `address`.
+/// An entry that is not the last, and is not mapped.
 #[inline(always)]
-pub(crate) fn entry(page: *mut page, offset: u32, length: u32, address: u64) -> scatterlist {
-    let mut entry = scatterlist {
+pub(crate) fn entry(page: *mut page, offset: u32, length: u32) -> scatterlist {
+    scatterlist {
         page_link: page as usize,
         offset,
         length,
-        ..Default::default()
-    };
-    set_dma_range(&mut entry, (address, length));
-    entry
+        dma_address: 0,
+        #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]
+        dma_length: 0,
+        #[cfg(CONFIG_NEED_SG_DMA_FLAGS)]
+        dma_flags: 0,
+    }
 }
 
 #[inline]

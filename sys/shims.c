@@ -71,11 +71,12 @@ notrace enum rs_dma_route rs_shim_dma_route(struct device *dev)
 {
 	struct iommu_domain *domain;
 
+	if (!dev_dma_skip_sync(dev))
+		return RS_DMA_OTHER;
 	if (!use_dma_iommu(dev))
-		return dev_dma_skip_sync(dev) && !get_dma_ops(dev) ? RS_DMA_DIRECT : RS_DMA_OTHER;
+		return get_dma_ops(dev) ? RS_DMA_OTHER : RS_DMA_DIRECT;
 	domain = iommu_get_domain_for_dev(dev);
-	return dev_dma_skip_sync(dev) && domain && domain->type == IOMMU_DOMAIN_DMA ?
-		RS_DMA_STRICT_IOMMU : RS_DMA_IOMMU;
+	return domain && domain->type == IOMMU_DOMAIN_DMA ? RS_DMA_STRICT_IOMMU : RS_DMA_OTHER;
 }
 
 bool rs_shim_dev_is_dma_coherent(struct device *dev)
@@ -248,9 +249,27 @@ notrace bool rs_shim_stack_push(size_t stack, void *memory, size_t max_depth)
 	return true;
 }
 
+/* A full stack of each kind, on its way from a CPU that frees to one that allocates. */
+static struct stack depot[RS_STACKS];
+static DEFINE_SPINLOCK(depot_lock);
+
+bool rs_shim_stack_trade(size_t stack, bool give)
+{
+	struct stack *s;
+
+	/* Only a hint: swapping any two stacks does no harm. */
+	if (!data_race(depot[stack].top) != give)
+		return false;
+	guard(local_lock_irqsave)(&stacks.lock);
+	guard(spinlock)(&depot_lock);
+	s = this_cpu_ptr(stacks.stack + stack);
+	swap(*s, depot[stack]);
+	return true;
+}
+
 void *rs_shim_stack_pop_any(size_t stack)
 {
-	void *top = NULL;
+	void *top = pop(depot + stack);
 	int cpu;
 
 	for_each_possible_cpu(cpu)
@@ -260,11 +279,12 @@ void *rs_shim_stack_pop_any(size_t stack)
 
 size_t rs_shim_stack_depth_sum(size_t stack)
 {
-	size_t sum = 0;
+	/* Only for statistics, so a stale depth will do. */
+	size_t sum = data_race(depot[stack].depth);
 	int cpu;
 
 	for_each_possible_cpu(cpu) {
-		/* Only for statistics, so a stale depth will do. */
+		/* The same. */
 		sum += data_race(per_cpu_ptr(stacks.stack + stack, cpu)->depth);
 	}
 	return sum;

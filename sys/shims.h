@@ -13,6 +13,7 @@
 
 #ifdef __BINDGEN__
 static const unsigned long RS_DMA_SKIP_SYNC = BIT(DEV_FLAG_DMA_SKIP_SYNC);
+static const unsigned long RS_DMA_IOMMU = BIT(DEV_FLAG_DMA_IOMMU);
 #endif
 
 #if defined(__BINDGEN__) && defined(CONFIG_ZONE_DEVICE)
@@ -32,7 +33,7 @@ u64 rs_shim_page_to_virt(struct page *page);
 u64 rs_shim_page_to_phys(struct page *page);
 bool rs_shim_is_pci_p2pdma_page(struct page *page);
 
-enum rs_dma_route { RS_DMA_DIRECT, RS_DMA_STRICT_IOMMU, RS_DMA_IOMMU, RS_DMA_OTHER };
+enum rs_dma_route { RS_DMA_DIRECT, RS_DMA_STRICT_IOMMU, RS_DMA_OTHER };
 enum rs_dma_route rs_shim_dma_route(struct device *dev);
 bool rs_shim_dev_is_dma_coherent(struct device *dev);
 void rs_shim_dma_sync_single(struct device *dev, u64 addr, u32 size, enum dma_data_direction dir,
@@ -70,6 +71,8 @@ void rs_shim_module_put(void);
 /* This CPU's RS_STACKS stacks of memory, which are linked through the memory's first word. */
 void *rs_shim_stack_pop(size_t stack);
 bool rs_shim_stack_push(size_t stack, void *memory, size_t max_depth);
+/* Swaps this CPU's stack with one that all share, if that is empty or, unless @give, is not. */
+bool rs_shim_stack_trade(size_t stack, bool give);
 /* Takes no lock: only for when the module unloads. */
 void *rs_shim_stack_pop_any(size_t stack);
 size_t rs_shim_stack_depth_sum(size_t stack);

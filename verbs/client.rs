@@ -13,17 +13,17 @@ use crate::{
 use core::ptr;
 use kernel::{error::to_result, page::PAGE_SIZE, sizes::SZ_16M, types::Opaque};
 
-struct Registration(Opaque<ib_client>);
+struct StaticClient(Opaque<ib_client>);
 
 // SAFETY: It is written only while the module loads, and afterwards by ib_core under its locks.
-unsafe impl Sync for Registration {}
+unsafe impl Sync for StaticClient {}
 
-static CLIENT: Registration = Registration(Opaque::zeroed());
+static CLIENT: StaticClient = StaticClient(Opaque::zeroed());
 
 /// The library as a client of ib_core. Its data on each device is that device's limit.
-pub(crate) struct Client(());
+pub(crate) struct IbClient(());
 
-impl Client {
+impl IbClient {
     /// The shortest limit of any driver with RC QPs, which is mana's.
     pub(crate) const EVERY_PORT_ALLOWS: u32 = SZ_16M as u32;
 
@@ -56,7 +56,7 @@ impl Client {
     }
 }
 
-impl Drop for Client {
+impl Drop for IbClient {
     fn drop(&mut self) {
         // SAFETY: `register` registered it.
         unsafe { bindings::ib_unregister_client(CLIENT.0.get()) };

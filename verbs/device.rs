@@ -89,15 +89,10 @@ impl Device {
                 return Err(EINVAL);
             }
         }
-        // SAFETY: `port_data` has a constant entry at the number of each port.
-        let capabilities = unsafe {
-            (*(*raw).port_data.add(number as usize))
-                .immutable
-                .core_cap_flags
-        };
+        // INVARIANT: Just checked.
         Ok(Port {
             device: self,
-            iwarp: capabilities & bindings::RDMA_CORE_CAP_PROT_IWARP != 0,
+            number,
         })
     }
 
@@ -154,11 +149,15 @@ impl Device {
     }
 }
 
-/// A port that its device has.
+/// A port of a device.
+///
+/// # Invariants
+///
+/// The device has a port of this number.
 #[derive(Clone, Copy)]
 pub struct Port<'a> {
     device: &'a Device,
-    iwarp: bool,
+    number: u32,
 }
 
 impl<'a> Port<'a> {
@@ -171,6 +170,10 @@ impl<'a> Port<'a> {
     /// Whether the port speaks iWARP, rather than InfiniBand or RoCE.
     #[inline]
     pub fn is_iwarp(self) -> bool {
-        self.iwarp
+        // SAFETY: The field is constant.
+        let data = unsafe { (*self.device.as_raw()).port_data }.wrapping_add(self.number as usize);
+        // SAFETY: There is an entry at the number of each port, whose `immutable` is constant.
+        let capabilities = unsafe { (*data).immutable.core_cap_flags };
+        capabilities & bindings::RDMA_CORE_CAP_PROT_IWARP != 0
     }
 }

@@ -4,7 +4,6 @@
 
 use super::{cq, pd, Device, Direction};
 use crate::{bindings, prelude::*};
-use core::ptr;
 use kernel::{error::to_result, types::Opaque};
 
 /// A `struct ib_qp`.
@@ -17,13 +16,6 @@ pub struct Qp(Opaque<bindings::ib_qp>);
 
 // SAFETY: The methods read constant fields or call verbs, which do their own locking.
 unsafe impl Sync for Qp {}
-
-/// A post that the device refused.
-pub(crate) struct Refusal {
-    pub(crate) error: Error,
-    /// The device accepted the requests before this one. Null if it does not say.
-    pub(crate) first_rejected: *const bindings::ib_send_wr,
-}
 
 impl Qp {
     /// Borrows a QP.
@@ -113,33 +105,5 @@ impl Qp {
     pub(crate) fn has_integrity(&self) -> bool {
         // SAFETY: Constant, by the type invariant.
         unsafe { (*self.as_raw()).integrity_en }
-    }
-
-    /// Posts a chain of send requests. Does not sleep.
-    ///
-    /// # Safety
-    ///
-    /// The chain must be valid for the call, and what it names until the device is done with it.
-    #[inline]
-    pub(crate) unsafe fn post_send(
-        &self,
-        first: *const bindings::ib_send_wr,
-    ) -> Result<(), Refusal> {
-        let mut first_rejected = ptr::null();
-        // SAFETY: A registered device's operations are constant, and the chain is valid.
-        let status = unsafe {
-            match (*self.device().as_raw()).ops.post_send {
-                Some(post_send) => post_send(self.as_raw(), first, &mut first_rejected),
-                None => EOPNOTSUPP.to_errno(),
-            }
-        };
-        if status == 0 {
-            return Ok(());
-        }
-        Err(Refusal {
-            // Some drivers return a positive errno.
-            error: Error::from_errno(status.wrapping_abs().wrapping_neg()),
-            first_rejected,
-        })
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The one place that builds a work request or touches its unions.
+//! The one place that builds a work request, touches its unions, or posts it.
 
 use super::{driver, Direction, Mr, Qp};
 use crate::{
@@ -86,10 +86,48 @@ pub(crate) fn signal(wr: &mut ib_send_wr, cqe: *mut ib_cqe) {
 /// an earlier ending.
 #[inline]
 pub(crate) fn end_chain(last: &mut ib_send_wr, cqe: *mut ib_cqe, next: *mut ib_send_wr) {
-    (last.next, last.send_flags) = (next, 0);
-    match next.is_null() {
-        true => signal(last, cqe),
-        false => set_cqe(last, ptr::null_mut()),
+    last.next = next;
+    if next.is_null() {
+        last.send_flags = bindings::IB_SEND_SIGNALED as c_int;
+        return set_cqe(last, cqe);
+    }
+    last.send_flags = 0;
+    set_cqe(last, ptr::null_mut());
+}
+
+/// A post that the device refused.
+pub(crate) struct Refusal {
+    pub(crate) error: Error,
+    /// The device accepted the requests before this one. Null if it does not say.
+    pub(crate) first_rejected: *const bindings::ib_send_wr,
+}
+
+impl Qp {
+    /// Posts a chain of send requests. Does not sleep.
+    ///
+    /// # Safety
+    ///
+    /// The chain must be valid for the call, and what it names until the device is done with it.
+    #[inline]
+    pub(crate) unsafe fn post_send(
+        &self,
+        first: *const bindings::ib_send_wr,
+    ) -> Result<(), Refusal> {
+        let mut first_rejected = ptr::null();
+        // SAFETY: A registered device's operations are constant.
+        let status = match unsafe { (*self.device().as_raw()).ops.post_send } {
+            // SAFETY: The QP and the chain are valid.
+            Some(post_send) => unsafe { post_send(self.as_raw(), first, &mut first_rejected) },
+            None => EOPNOTSUPP.to_errno(),
+        };
+        if status == 0 {
+            return Ok(());
+        }
+        Err(Refusal {
+            // Some drivers return a positive errno.
+            error: Error::from_errno(status.wrapping_abs().wrapping_neg()),
+            first_rejected,
+        })
     }
 }
 

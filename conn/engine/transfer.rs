@@ -7,7 +7,7 @@ use crate::{
     bindings::{self, bio_vec, ib_cqe, ib_send_wr},
     conn::{batch::Region, config::Limits},
     prelude::*,
-    rw::{Bvecs, Posting, RawCtx, Request, WRS_PER_MR},
+    rw::{Bvecs, Posting, RawCtx, Remote, WRS_PER_MR},
     sys::alloc::Table,
     verbs::Direction,
 };
@@ -168,15 +168,15 @@ impl Transfer {
                 self.contexts
                     .push(KBox::pin(RawCtx::new(), GFP_KERNEL)?, GFP_KERNEL)?;
             }
-            let mut request = Request::new(direction, region.addr, region.key);
-            request.force_mr = qp.force_mr;
+            let mut remote = Remote::new(direction, region.addr, region.key);
+            remote.force_mr = qp.force_mr;
             let own;
             (own, rest) = rest.split_at(*bvecs);
             // SAFETY: The pages stay allocated, as the caller promises.
             let own = unsafe { Bvecs::from_slice(own, 0, region.len)? };
             let (context, port) = (&self.contexts[self.live], qp.domain.port);
             // SAFETY: The context is idle and pinned, and the caller leaves the pages to the device.
-            let entries = unsafe { context.init_bvec(qp.as_qp(), port, own, request)? };
+            let entries = unsafe { context.init_bvec(qp.as_qp(), port, own, remote)? };
             wrs = wrs.saturating_add(entries);
             self.live += 1;
         }

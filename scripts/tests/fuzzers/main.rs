@@ -40,7 +40,7 @@ mod mr_pool {
 #[allow(dead_code, unused_imports)]
 mod rw {
     mod merge;
-    mod plan;
+    mod policy;
     mod source;
 
     #[path = "../scripts/tests/fuzzers/planner.rs"]

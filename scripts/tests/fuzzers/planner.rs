@@ -3,8 +3,8 @@
 //! Whatever a list holds, its SGEs and MRs name exactly its bytes, or it is refused.
 
 use super::{
-    merge::{self, Merged, Slot},
-    plan::{self, Policy},
+    merge::{self, Merged, RangeSlot},
+    policy::{self, Policy},
     source::{Bvecs, Segment, SgList, Source},
 };
 use crate::{
@@ -90,19 +90,29 @@ fn range_of(entry: &scatterlist) -> Range {
     (address, len.into())
 }
 
+/// As a device with direct DMA would have it.
+fn mapped(mut entry: scatterlist) -> scatterlist {
+    entry.dma_address = sg::page(&entry) as u64 + u64::from(entry.offset);
+    entry
+}
+
 /// Merges into as many slots as the source promises to need.
-fn merged<S: Source, T: Slot, const JOIN: bool>(
-    segments: (Segment, S),
-) -> Option<(Vec<T>, Merged)> {
-    let capacity = segments.1.entries() + 1;
+fn merged<T: RangeSlot>(
+    source: &impl Source,
+    joins: bool,
+    make: impl FnMut(Segment<'_>, u64) -> Option<T>,
+) -> Result<(Vec<T>, Merged)> {
+    let segments = source.segments(0)?;
+    let capacity = segments.entries;
+    assert!(capacity <= source.entries());
     let mut slots = Vec::with_capacity(2 * capacity);
     // SAFETY: There is room for each entry, and to spare, so that too many are caught below.
-    let merged =
-        unsafe { merge::merge::<S, T, JOIN>(segments, (AddressSpace, 7), slots.as_mut_ptr())? };
-    assert!(merged.ranges <= capacity);
+    let merged = unsafe { merge::merge(segments, (AddressSpace, joins), slots.as_mut_ptr(), make) };
+    let merged = merged.ok_or(EINVAL)?;
+    assert!(merged.ranges <= capacity && merged.is_shorter == (merged.ranges < capacity));
     // SAFETY: That many were written.
     unsafe { slots.set_len(merged.ranges) };
-    Some((slots, merged))
+    Ok((slots, merged))
 }
 
 /// What the MRs hold, when the list is loaded as it is or as a chained one.
@@ -134,14 +144,17 @@ fn as_mrs(list: Vec<scatterlist>, single_pages: bool, input: &mut Input<'_>) -> 
     Ok(all)
 }
 
-/// Takes a list through the steps that `init` and `List` take, with a limit of `max_bytes`.
-fn build<S: Source>(
-    segments: Option<(Segment, S)>,
-    max_bytes: u32,
-    input: &mut Input<'_>,
-) -> Result<Vec<Range>> {
-    let segments = segments.ok_or(EINVAL)?;
-    let (plain, facts) = merged::<S, scatterlist, false>(segments.clone()).ok_or(EINVAL)?;
+/// Takes a list through the steps that `Builder` and `SgTable` take, with a limit of `max_bytes`.
+fn build(source: &impl Source, max_bytes: u32, input: &mut Input<'_>) -> Result<Vec<Range>> {
+    let entry = |segment: Segment<'_>, _| Some(mapped(segment.entry()));
+    let whole = merged(source, false, entry);
+    if let Some(only) = source.only_segment() {
+        assert_eq!(
+            whole.as_ref().ok().map(|it| &it.0[..]),
+            Some(&[mapped(only.entry())][..])
+        );
+    }
+    let (plain, facts) = whole?;
     if facts.bytes > max_bytes.into() {
         return Err(EMSGSIZE);
     }
@@ -149,20 +162,26 @@ fn build<S: Source>(
     assert_eq!(facts.bytes, all.iter().map(|range| range.1).sum());
 
     let has_device_memory = plain.iter().any(|entry| sg::page(entry) as u64 >= DEVICE);
-    let sges = merged::<S, ib_sge, true>(segments.clone());
-    assert_eq!(sges.is_none(), has_device_memory);
-    if let Some((sges, _)) = sges {
+    let sges = merged(source, true, |segment, addr| {
+        let length = segment.len();
+        (!segment.is_device_memory()).then_some(ib_sge { addr, length })
+    });
+    assert_eq!(sges.is_err(), has_device_memory);
+    if let Ok((sges, facts)) = sges {
         assert!(sges
             .iter()
             .map(|sge| (sge.addr, sge.length.into()))
             .eq(all.iter().copied()));
-        assert!(sges.iter().all(|sge| sge.lkey == 7));
         let meet = |pair: &[Range]| (pair[0].0 + pair[0].1) % PAGE == 0 && pair[1].0 % PAGE == 0;
-        assert_eq!(merge::line_up(&sges), all.windows(2).all(meet));
+        assert_eq!(facts.lines_up, all.windows(2).all(meet));
     }
 
-    let joins = merged::<S, scatterlist, true>(segments).filter(|_| !input.one_in(4));
-    let (mut list, facts) = joins.unwrap_or((plain, facts));
+    let (mut list, facts) = merged(source, !input.one_in(4), entry)?;
+    let device_memory = |list: &[scatterlist]| {
+        let entries = list.iter().filter(|entry| sg::page(entry) as u64 >= DEVICE);
+        entries.cloned().collect::<Vec<_>>()
+    };
+    assert_eq!(device_memory(&list), device_memory(&plain));
     assert!(
         !facts.single_pages
             || list
@@ -174,7 +193,7 @@ fn build<S: Source>(
         .pick(&[u32::MAX, 8192, 5000, 8192 * SCALE, 5000 * SCALE])
         .max((facts.bytes / 64) as u32);
     if input.one_in(2) {
-        list = merge::cut(&list, max_len).collect();
+        list = merge::cut(&list, max_len).map(mapped).collect();
         let longest = max_len.max(PAGE as u32);
         assert!(list.iter().all(|entry| entry.length <= longest));
     }
@@ -211,7 +230,7 @@ fn chained(entries: &[scatterlist], per_array: usize) -> Vec<Vec<scatterlist>> {
 type Outcome = (Result<Vec<Range>>, Option<Vec<Range>>);
 
 fn scatterlist(entries: &[Entry], input: &mut Input<'_>) -> Outcome {
-    let convert = |entry: &Entry| sg::entry(entry.page as *mut _, entry.offset, entry.len, 0);
+    let convert = |entry: &Entry| sg::entry(entry.page as *mut _, entry.offset, entry.len);
     let list: Vec<_> = entries.iter().map(convert).collect();
     let mut arrays = chained(&list, input.pick(&[usize::MAX, 1, 3]));
     let count = entries
@@ -223,10 +242,10 @@ fn scatterlist(entries: &[Entry], input: &mut Input<'_>) -> Outcome {
     } else {
         u32::MAX
     }
-    .min(plan::MAX_BYTES);
+    .min(policy::MAX_BYTES);
     // SAFETY: The list has an end mark, and outlives its use.
     let found = unsafe { SgList::from_raw(arrays[0].as_mut_ptr(), count as u32) }
-        .and_then(|list| build(list.split_first(offset), limit, input));
+        .and_then(|list| build(&(list, offset), limit, input));
     let model = entries
         .get(..count)
         .and_then(|all| expected(all, offset.into(), None));
@@ -254,13 +273,13 @@ fn bvecs(entries: &[Entry], input: &mut Input<'_>) -> Outcome {
     };
     let iter = bvec_iter {
         // The library refuses more before it reads the array.
-        bi_size: size.min(plan::MAX_BYTES),
+        bi_size: size.min(policy::MAX_BYTES),
         bi_idx: index as u32,
         bi_offset: offset,
     };
     // SAFETY: The array has these entries, and outlives its use.
     let found = unsafe { Bvecs::from_raw(array.as_ptr(), array.len() as u32, iter) }
-        .and_then(|bvecs| build(bvecs.split_first(), plan::MAX_BYTES, input));
+        .and_then(|bvecs| build(&bvecs, policy::MAX_BYTES, input));
     // The iterator's place must fit a `bv_offset`, even at the end of an entry.
     let starts_inside = rest
         .first()
@@ -272,9 +291,10 @@ fn bvecs(entries: &[Entry], input: &mut Input<'_>) -> Outcome {
 fn check_policy(input: &mut Input<'_>) {
     let address = u64::from(input.word()).wrapping_neg();
     let (count, mr_pages, read_sges) = (input.word(), input.word(), input.word());
+    let end = u128::from(address) + u128::from(count);
     assert_eq!(
-        plan::fits(address, count),
-        count <= plan::max_bytes_at(address)
+        policy::fits(address, count),
+        count <= 1 << 31 && end < 1 << 64
     );
     let policy = Policy {
         iwarp: input.one_in(2),

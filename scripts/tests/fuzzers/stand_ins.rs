@@ -53,7 +53,6 @@ pub(crate) mod bindings {
     pub(crate) struct ib_sge {
         pub(crate) addr: u64,
         pub(crate) length: u32,
-        pub(crate) lkey: u32,
     }
 }
 
@@ -65,7 +64,7 @@ pub(crate) mod compat {
 
 pub(crate) mod verbs {
     use super::{bindings::scatterlist, page::PAGE_SIZE, prelude::*};
-    use crate::sys::sg::{dma_range, Entries};
+    use crate::sys::sg::{dma_range, SgEntries};
     use std::cell::{Cell, RefCell};
 
     pub(crate) mod page {
@@ -87,6 +86,8 @@ pub(crate) mod verbs {
                 page as u64
             }
         }
+
+        pub(crate) use is_device_memory as is_peer_to_peer;
 
         /// # Safety
         ///
@@ -114,7 +115,7 @@ pub(crate) mod verbs {
             const PAGE: u64 = PAGE_SIZE as u64;
             assert!((1..=self.depth as i32).contains(&entries));
             // SAFETY: The list has that many entries.
-            let mut list = unsafe { Entries::new(first, entries as usize) };
+            let mut list = unsafe { SgEntries::new(first, entries as usize) };
             let mut ranges: Vec<(u64, u64)> = Vec::new();
             while let Some(entry) = list.pop() {
                 // SAFETY: The entry is valid.

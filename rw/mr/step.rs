@@ -2,7 +2,6 @@
 
 //! One MR's work requests: LOCAL_INV if it needs one, REG_MR, and the READ or WRITE.
 
-use super::{plan::WRS_PER_MR, request::Checked};
 use crate::{
     bindings::{
         self, ib_mr, ib_rdma_wr, ib_reg_wr, ib_send_wr, ib_sge,
@@ -14,6 +13,7 @@ use crate::{
     },
     observe::trace::{self, Invalidation},
     prelude::*,
+    rw::{plan::Plan, policy::WRS_PER_MR},
     verbs::{
         wr::{self, invalidated_key},
         Mr,
@@ -46,20 +46,20 @@ impl Step {
     /// # Safety
     ///
     /// `slot` must be valid for writes, and the step must stay there.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn init(
         slot: *mut Self,
-        checked: &Checked<'_>,
+        plan: &Plan<'_>,
         mr: MrLease<'_>,
         registration: bindings::ib_wr_opcode,
         (offset, length): (u32, u32),
     ) {
-        // SAFETY: `slot` is in bounds.
-        let (sge, next) = unsafe { (&raw mut (*slot).sge, &raw mut (*slot).transfer.wr) };
-        let (mut transfer, mut access) = (checked.request.wr(offset, sge, 1), 0);
-        if checked.is_read() {
+        let sge = slot.wrapping_byte_add(offset_of!(Self, sge)).cast();
+        let next = slot.wrapping_byte_add(offset_of!(Self, transfer)).cast();
+        let (mut transfer, mut access) = (plan.wr(offset, sge, 1), 0);
+        if plan.remote.is_read() {
             access = bindings::IB_ACCESS_LOCAL_WRITE;
-            if checked.port.is_iwarp() {
+            if plan.port.is_iwarp() {
                 access |= bindings::IB_ACCESS_REMOTE_WRITE;
                 transfer.wr.opcode = bindings::IB_WR_RDMA_READ_WITH_INV;
             }
@@ -101,7 +101,7 @@ impl Step {
     }
 
     /// Chooses the key, and returns the step's first work request.
-    #[inline(always)]
+    #[inline]
     pub(super) fn arm(&mut self, posting: Posting, forced: bool) -> *mut ib_send_wr {
         let was_valid = self.mr().needs_invalidation();
         *invalidated_key(&mut self.invalidate) = self.mr().lkey();

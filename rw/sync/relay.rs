@@ -9,12 +9,12 @@
 //! Its relay is then an *orphan*, until the completion or the QP's destruction. A completion can be
 //! on its way even after that, so relays are used again but never freed before the module unloads.
 
-use super::mapping::Described;
 use crate::{
     bindings::{self, ib_cq, ib_cqe, ib_send_wr, ib_wc},
     compat::{new_spinlock_irq, SpinLockIrq},
     prelude::*,
-    sys::AtLoad,
+    rw::mapping::Mapping,
+    sys::{dma::SyncFor, AtLoad},
     verbs::{wr::completed_cqe, Qp},
 };
 use core::{
@@ -29,7 +29,7 @@ use kernel::{
 /// The memory of one READ in a relay's chain.
 pub(super) struct Member {
     /// The data, and any protection information.
-    pub(super) memory: [Described; 2],
+    pub(super) memory: [Mapping; 2],
     /// Whether the CPU has been given the bytes.
     pub(super) delivered: bool,
     pub(super) next: *mut Member,
@@ -37,9 +37,9 @@ pub(super) struct Member {
 
 /// # Invariants
 ///
-/// `members` starts a list of valid members with live mappings, which only the holder of the lock
-/// changes. While the relay is spare, the chain is [`Self::SPARE`].
-struct Chain {
+/// `members` starts a list of valid members, which only the holder of the lock changes.
+/// While the relay is spare, the chain is [`Self::SPARE`].
+struct ReadChain {
     /// The QP's address, which is only compared.
     qp: usize,
     members: *mut Member,
@@ -51,9 +51,9 @@ struct Chain {
 }
 
 // SAFETY: Nothing that it points to is tied to a thread.
-unsafe impl Send for Chain {}
+unsafe impl Send for ReadChain {}
 
-impl Chain {
+impl ReadChain {
     const SPARE: Self = Self {
         qp: 0,
         members: ptr::null_mut(),
@@ -67,8 +67,7 @@ impl Chain {
         // SAFETY: By the type invariant.
         while let Some(member) = unsafe { next.as_mut() } {
             for part in &member.memory {
-                // SAFETY: The mapping is live, by the type invariant.
-                unsafe { part.sync_for_cpu() };
+                part.sync(SyncFor::Cpu);
             }
             (member.delivered, next) = (true, member.next);
         }
@@ -87,7 +86,7 @@ pub(super) struct Relay {
     head: Atomic<usize>,
     /// Held during a sync, so that a context's destruction waits for it.
     #[pin]
-    chain: SpinLockIrq<Chain>,
+    chain: SpinLockIrq<ReadChain>,
     #[pin]
     links: ListLinks,
 }
@@ -121,7 +120,7 @@ impl Relay {
                 done: Some(Self::midway_done),
             },
             head: Atomic::new(0),
-            chain <- new_spinlock_irq!(Chain::SPARE),
+            chain <- new_spinlock_irq!(ReadChain::SPARE),
             links <- ListLinks::new(),
         });
         ListArc::pin_init(relay, GFP_KERNEL)
@@ -130,11 +129,11 @@ impl Relay {
     /// Starts a chain that has no member yet, and returns the `ib_cqe` for its last READ.
     pub(super) fn restart(&self, consumer: Option<NonNull<ib_cqe>>) -> *mut ib_cqe {
         let mut chain = self.chain.lock();
-        *chain = Chain {
+        *chain = ReadChain {
             qp: chain.qp,
             consumer: consumer.map_or(ptr::null_mut(), NonNull::as_ptr),
             awaited: consumer.is_some(),
-            ..Chain::SPARE
+            ..ReadChain::SPARE
         };
         self.head.store(0, Relaxed);
         let offset = match consumer {
@@ -160,8 +159,8 @@ impl Relay {
     ///
     /// # Safety
     ///
-    /// `member` must be in no chain. Until [`Self::remove`] it must stay valid with live mappings,
-    /// and only this relay may change it.
+    /// `member` must be in no chain. Until [`Self::remove`] it must stay valid, and
+    /// only this relay may change it.
     pub(super) unsafe fn add(&self, member: *mut Member, first: NonNull<ib_send_wr>) {
         let mut chain = self.chain.lock();
         // SAFETY: The member is valid, and nothing else has it.
@@ -175,7 +174,7 @@ impl Relay {
     pub(super) fn remove(&self, member: *mut Member) {
         let mut chain = self.chain.lock();
         let mut link = &mut chain.members;
-        // SAFETY: By the invariant of `Chain`.
+        // SAFETY: By the invariant of `ReadChain`.
         while let Some(current) = unsafe { link.as_mut() } {
             if ptr::eq(current, member) {
                 *link = current.next;
@@ -200,9 +199,9 @@ impl Relay {
     }
 
     /// Returns the QP that the relay was for.
-    fn clear(&self, chain: &mut Chain) -> usize {
+    fn clear(&self, chain: &mut ReadChain) -> usize {
         self.head.store(0, Relaxed);
-        core::mem::replace(chain, Chain::SPARE).qp
+        core::mem::replace(chain, ReadChain::SPARE).qp
     }
 
     /// The relay that has the completion's `ib_cqe` at `offset`, the QP, and whether it succeeded.

@@ -4,14 +4,14 @@
 
 use super::{
     consumer::Consumer,
-    plan::WRS_PER_MR,
     provision::{self, Provision},
 };
 use crate::{
     bindings::{self, ib_qp_cap, ib_qp_init_attr},
     compat,
-    mr_pool::{registry, Limits},
+    mr_pool::{registry, PoolLimits},
     prelude::*,
+    rw::policy::WRS_PER_MR,
     sys::AtLoad,
     verbs::{cq, CqShare, MrShape, Port, Qp, WeakQp},
 };
@@ -265,7 +265,7 @@ impl<'a> NewQp<'a> {
         let Some(name) = unsafe { WeakQp::new(qp) }.filter(|_| depth != 0) else {
             return self.provision.create_mrs(qp, contexts);
         };
-        let limits = |shape, reserve: u32, ceiling: u32| Limits {
+        let limits = |shape, reserve: u32, ceiling: u32| PoolLimits {
             shape,
             reserve: ceiling.min(match UPFRONT.get() {
                 true => contexts,

@@ -2,38 +2,40 @@
 
 //! The strategies with MRs: each part of the transfer is registered, and moved as one SGE.
 
-use super::{
-    list::{List, Storage},
-    mapping::Held,
-    request::Checked,
-    step::Step,
-};
+use super::step::Step;
 use crate::{
-    bindings::{self, ib_cqe, ib_send_wr, scatterlist},
+    bindings::{self, ib_send_wr, scatterlist},
     mr_pool::{keys::Posting, registry, Capacity, MappedList, MrLeases, MrPool},
+    observe::stats::Strategy,
     prelude::*,
-    sys::dma::Unmap,
-    verbs::{wr::end_chain, Qp, Refusal},
+    rw::{direct::Ends, mapping::Mapping, plan::Plan, sg_table::SgTable},
+    sys::Block,
+    verbs::{wr::Refusal, Qp},
 };
-use core::{ops::Range, ptr, slice};
+use core::{
+    ops::Range,
+    ptr::{self, NonNull},
+    slice,
+};
 
 /// A step for each MR.
 ///
 /// # Invariants
 ///
-/// The first `leased` steps in `storage` are initialised, and hold leases from the QP's `sig_mrs`
-/// if `integrity` is set, and from its `rdma_mrs` if not.
+/// The first `leased` steps are initialised, and hold leases from the QP's `sig_mrs` if `integrity` is
+/// set, and from its `rdma_mrs` if not. `_block` or the context's mapping keeps their memory.
 #[repr(C)]
-pub(super) struct Registered {
+pub(in crate::rw) struct Registered {
     /// First, where C finds `reg`.
-    storage: Storage,
+    steps: NonNull<Step>,
+    _block: Option<Block>,
     leased: u32,
     integrity: bool,
     /// Whether these MRs also serve WRITEs, which leave them valid.
     forced: bool,
     reload: Option<Reload>,
     /// The protection information of a signature context.
-    pub(super) protection: Held,
+    pub(in crate::rw) protection: Option<Mapping>,
 }
 
 /// For a device that consumes an MR's page list, which has to be loaded again for each post.
@@ -57,31 +59,31 @@ enum PageLists {
 }
 
 impl Registered {
-    /// Loads the list into at most `max_mrs` MRs. Sleeps.
+    /// Loads the table into at most `max_mrs` MRs. Sleeps.
     ///
     /// Fails with `EAGAIN` if the pool is short of MRs now, and with `E2BIG` if it always will be.
     ///
     /// # Safety
     ///
-    /// If [`Self::needs_list`], the list's entries must be kept as long as the result is.
+    /// The table's mapping must be kept as long as the result is.
     #[inline(always)]
-    pub(super) unsafe fn load(
-        checked: &Checked<'_>,
-        list: &mut List<'_>,
+    pub(in crate::rw) unsafe fn load(
+        plan: &Plan<'_>,
+        table: &mut SgTable,
         max_mrs: usize,
     ) -> Result<Self> {
-        let (device, depth) = (checked.port.device(), checked.mr_depth());
+        let (device, depth) = (plan.device(), plan.mr_depth());
         let capacity = match depth {
             0 => return Err(EOPNOTSUPP),
             _ if device.counts_mr_entries() => Capacity::entries(depth),
             _ => Capacity::pages(depth),
         };
-        let pool = MrPool::rdma(checked.qp);
-        let (mut leases, mut rest) = (MrLeases::new(pool), list.cursor());
+        let pool = MrPool::rdma(plan.qp);
+        let (mut leases, mut rest) = (MrLeases::new(pool), table.cursor());
         loop {
             let taken = leases.len();
             let Some(mr) = leases.add() else {
-                replenish(pool, taken, rest.peek(), capacity, max_mrs)?;
+                replenish(pool, taken, &rest, capacity, max_mrs)?;
                 continue;
             };
             // SAFETY: No request names a pooled MR's key, and if that is still valid it is of no
@@ -95,13 +97,13 @@ impl Registered {
             }
         }
 
-        // SAFETY: The leases are from the plain pool, and our caller keeps the list.
-        let mut this = unsafe { Self::new(checked, list, leases, None)? };
+        // SAFETY: The leases are from the plain pool, and our caller keeps the mapping.
+        let mut this = unsafe { Self::new(plan, table, leases, None)? };
         if device.consumes_page_lists() {
             // INVARIANT: By this function's contract.
             this.reload = Some(Reload {
-                head: list.head(),
-                ranges: list.ranges().len() as u32,
+                head: table.head(),
+                ranges: table.ranges().len() as u32,
                 depth,
                 lists: PageLists::Fresh,
             });
@@ -115,12 +117,12 @@ impl Registered {
     ///
     /// # Safety
     ///
-    /// The leases must be from the pool that `wire_bytes` implies. If [`Self::needs_list`], the
-    /// list's block must be kept as long as the result is.
+    /// The leases must be from the pool that `wire_bytes` implies. The table's mapping must
+    /// be kept as long as the result is, and [`SgTable::storage`] be used for nothing else.
     #[inline(always)]
-    pub(super) unsafe fn new(
-        checked: &Checked<'_>,
-        list: &List<'_>,
+    pub(in crate::rw) unsafe fn new(
+        plan: &Plan<'_>,
+        table: &SgTable,
         mut leases: MrLeases<'_>,
         wire_bytes: Option<u32>,
     ) -> Result<Self> {
@@ -129,84 +131,71 @@ impl Registered {
             None => bindings::IB_WR_REG_MR,
         };
         // There are too few MRs for this to wrap.
-        let storage = list.storage(leases.len().wrapping_mul(size_of::<Step>()))?;
-        let (steps, mut leased, mut offset) = (storage.as_ptr::<Step>(), 0u32, 0u32);
+        let (start, block) = table.storage(leases.len().wrapping_mul(size_of::<Step>()))?;
+        let (steps, mut leased, mut offset) = (start.cast::<Step>(), 0u32, 0u32);
         while let Some(mr) = leases.pop() {
             let len = wire_bytes.unwrap_or(mr.length() as u32);
+            let slot = steps.as_ptr().wrapping_add(leased as usize);
             // SAFETY: The storage has room for a step for each lease, and does not move.
-            unsafe {
-                Step::init(
-                    steps.add(leased as usize),
-                    checked,
-                    mr,
-                    registration,
-                    (offset, len),
-                )
-            };
+            unsafe { Step::init(slot, plan, mr, registration, (offset, len)) };
             (leased, offset) = (leased.wrapping_add(1), offset.wrapping_add(len));
         }
         // INVARIANT: Each step took a lease over.
         Ok(Self {
-            storage,
+            steps,
+            _block: block,
             leased,
             integrity: wire_bytes.is_some(),
-            forced: checked.request.force_mr,
+            forced: plan.remote.force_mr,
             reload: None,
-            protection: Held::NOTHING,
+            protection: None,
         })
     }
 
-    pub(super) fn mrs(&self) -> u32 {
+    pub(in crate::rw) fn len(&self) -> u32 {
         self.leased
     }
 
-    pub(super) fn needs_list(&self) -> bool {
-        self.reload.is_some() || self.storage.is_in_list()
+    pub(in crate::rw) fn strategy(&self) -> Strategy {
+        match self.integrity {
+            true => Strategy::Signature,
+            false => Strategy::Mr,
+        }
     }
 
     fn steps(&mut self) -> &mut [Step] {
         // SAFETY: By the type invariant.
-        unsafe { slice::from_raw_parts_mut(self.storage.as_ptr(), self.leased as usize) }
-    }
-
-    pub(super) fn last_wr(&mut self) -> Option<&mut ib_send_wr> {
-        Some(&mut self.steps().last_mut()?.transfer.wr)
+        unsafe { slice::from_raw_parts_mut(self.steps.as_ptr(), self.leased as usize) }
     }
 
     /// Where the work requests are, to recognise one without touching the context.
-    #[inline(always)]
-    pub(super) fn addresses(&self) -> Range<usize> {
-        let steps = self.storage.as_ptr::<Step>();
+    #[inline]
+    pub(in crate::rw) fn addresses(&self) -> Range<usize> {
+        let steps = self.steps.as_ptr();
         steps.addr()..steps.wrapping_add(self.leased as usize).addr()
     }
 
-    /// Readies the MRs for a post, ends the chain, and returns its first work request. `None` if
-    /// the MRs are released, or cannot be posted again.
+    /// Readies the MRs for a post, and links their work requests. `None` if the MRs are released, or
+    /// cannot be posted again.
     ///
     /// # Safety
     ///
     /// The QP must still exist. No earlier post may still be running, unless [`Self::disarm`]
     /// was told of it.
     #[inline(always)]
-    pub(super) unsafe fn arm(
-        &mut self,
-        posting: Posting,
-        cqe: *mut ib_cqe,
-        next: *mut ib_send_wr,
-    ) -> Option<*mut ib_send_wr> {
+    pub(in crate::rw) unsafe fn arm(&mut self, posting: Posting) -> Option<Ends<'_>> {
         if self.reload.is_some() {
             // SAFETY: No post is running, or `disarm` marked the lists as busy.
             unsafe { self.refresh_page_lists() }.ok()?;
         }
         let forced = self.forced;
         let (last, others) = self.steps().split_last_mut()?;
-        end_chain(&mut last.transfer.wr, cqe, next);
         let mut first = last.arm(posting, forced);
         for step in others.iter_mut().rev() {
             step.transfer.wr.next = first;
             first = step.arm(posting, forced);
         }
-        Some(first)
+        Some((NonNull::new(first)?, &mut last.transfer.wr))
     }
 
     /// # Safety
@@ -235,14 +224,14 @@ impl Registered {
     }
 
     /// Fires the events of the chain that [`Self::arm`] made, and returns its length.
-    pub(super) fn trace(&mut self) -> u32 {
+    pub(in crate::rw) fn trace(&mut self) -> u32 {
         self.steps().iter().map(Step::trace).sum()
     }
 
     /// After a [`Posting::Certain`] that stopped at `rejected`, takes back what did not happen.
     /// If that is none of these work requests, none is taken to have run.
     #[cold]
-    pub(super) fn disarm(&mut self, rejected: *const ib_send_wr) {
+    pub(in crate::rw) fn disarm(&mut self, rejected: *const ib_send_wr) {
         let addresses = self.addresses();
         let complete = match addresses.contains(&rejected.addr()) {
             true => (rejected.addr() - addresses.start) / size_of::<Step>(),
@@ -263,8 +252,8 @@ impl Registered {
     /// # Safety
     ///
     /// `qp` must be the context's, and the device must be done with the work requests.
-    #[inline(always)]
-    pub(super) unsafe fn release_mrs(&mut self, qp: &Qp) {
+    #[inline]
+    pub(in crate::rw) unsafe fn release(&mut self, qp: &Qp) {
         let pool = match self.integrity {
             true => MrPool::integrity(qp),
             false => MrPool::rdma(qp),
@@ -272,17 +261,6 @@ impl Registered {
         // SAFETY: The steps hold leases from this pool, and the next line forgets them.
         unsafe { pool.put_all(self.steps().iter().map(Step::lease)) };
         self.leased = 0;
-    }
-
-    /// MRs that were not released are leaked.
-    ///
-    /// # Safety
-    ///
-    /// The device must still exist, and be done with the memory.
-    #[inline(always)]
-    pub(super) unsafe fn free(self) {
-        // SAFETY: The device exists and is done, and a list that is mapped has its block.
-        unsafe { self.protection.undo(ptr::null_mut(), Unmap::AndSync) };
     }
 }
 
@@ -292,7 +270,7 @@ impl Registered {
 fn replenish(
     pool: MrPool<'_>,
     taken: usize,
-    rest: MappedList<'_>,
+    rest: &MappedList<'_>,
     capacity: Capacity,
     max_mrs: usize,
 ) -> Result {
@@ -311,7 +289,7 @@ fn replenish(
 /// be unsignalled unless they are last.
 #[cold]
 #[inline(never)]
-pub(super) unsafe fn post_singly(
+pub(in crate::rw) unsafe fn post_singly(
     qp: &Qp,
     mut wr: *mut ib_send_wr,
     own: Range<usize>,

@@ -2,11 +2,11 @@
 
 //! What a queue pair needs in order to carry contexts: send queue entries and MRs.
 
-use super::plan::{self, Policy};
 use crate::{
     bindings, compat,
     mr_pool::MrPool,
     prelude::*,
+    rw::policy::{self, Policy},
     sys::AtLoad,
     verbs::{Device, MrShape, Port, Qp},
 };
@@ -26,14 +26,11 @@ pub fn ib_core_forces_mr() -> bool {
 ///
 /// The module must still be loading.
 pub(crate) unsafe fn learn_force_mr() -> Result {
+    let zeroed = GFP_KERNEL | __GFP_ZERO;
+    let device = KBox::<bindings::ib_device>::new_uninit(zeroed)?;
+    let ports = KBox::<[bindings::ib_port_data; 2]>::new_uninit(zeroed)?;
     // SAFETY: Both types are plain C data, for which all zeroes is a value.
-    let (mut device, mut ports) = unsafe {
-        let zeroed = GFP_KERNEL | __GFP_ZERO;
-        (
-            KBox::<bindings::ib_device>::new_uninit(zeroed)?.assume_init(),
-            KBox::<[bindings::ib_port_data; 2]>::new_uninit(zeroed)?.assume_init(),
-        )
-    };
+    let (mut device, mut ports) = unsafe { (device.assume_init(), ports.assume_init()) };
     device.phys_port_cnt = 1;
     device.port_data = ports.as_mut_ptr();
     // SAFETY: The function reads only the device's attributes and its port's capabilities.
@@ -43,8 +40,8 @@ pub(crate) unsafe fn learn_force_mr() -> Result {
     Ok(())
 }
 
-#[inline(always)]
-pub(super) fn policy(port: Port<'_>, force_mr: bool) -> Policy {
+#[inline]
+pub(in crate::rw) fn policy(port: Port<'_>, force_mr: bool) -> Policy {
     Policy {
         iwarp: port.is_iwarp(),
         max_sgl_rd: port.device().attributes().max_sgl_rd,
@@ -52,10 +49,10 @@ pub(super) fn policy(port: Port<'_>, force_mr: bool) -> Policy {
     }
 }
 
-#[inline(always)]
-pub(super) fn mr_depth(device: &Device, integrity: bool) -> u32 {
+#[inline]
+pub(in crate::rw) fn mr_depth(device: &Device, integrity: bool) -> u32 {
     let attributes = device.attributes();
-    plan::mr_depth(if integrity {
+    policy::mr_depth(if integrity {
         attributes.max_pi_fast_reg_page_list_len
     } else {
         attributes.max_fast_reg_page_list_len
@@ -96,7 +93,7 @@ impl<'a> Provision<'a> {
         }
     }
 
-    /// For a QP whose requests set [`Request::force_mr`](super::Request::force_mr) like this.
+    /// For a QP whose transfers set [`Remote::force_mr`](crate::rw::Remote::force_mr) like this.
     pub fn force_mr(mut self, force_mr: bool) -> Self {
         self.policy.force_mr = force_mr;
         self

@@ -21,13 +21,13 @@ pub(super) fn link(mr: NonNull<ib_mr>) -> *mut list_head {
 /// # Invariants
 ///
 /// It owns `len` MRs. Each but the last has the address of the next in its link's `next`.
-pub(super) struct Chain {
+pub(super) struct MrQueue {
     first: *mut ib_mr,
     last: *mut ib_mr,
     len: usize,
 }
 
-impl Chain {
+impl MrQueue {
     #[inline]
     pub(super) fn new() -> Self {
         Self {
@@ -50,7 +50,7 @@ impl Chain {
         if self.len == 0 {
             self.first = mr.as_ptr();
         } else {
-            // SAFETY: The chain is not empty, so it owns `last`.
+            // SAFETY: The queue is not empty, so it owns `last`.
             unsafe { (*link(NonNull::new_unchecked(self.last))).next = mr.as_ptr().cast() };
         }
         self.last = mr.as_ptr();
@@ -58,18 +58,16 @@ impl Chain {
     }
 }
 
-impl Iterator for Chain {
+impl Iterator for MrQueue {
     type Item = NonNull<ib_mr>;
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         self.len = self.len.checked_sub(1)?;
-        // SAFETY: The chain was not empty, so it owns `first`. The last MR's link is stale,
-        // but is never followed.
-        unsafe {
-            let mr = NonNull::new_unchecked(self.first);
-            self.first = (*link(mr)).next.cast();
-            Some(mr)
-        }
+        // SAFETY: The queue was not empty, so it owns `first`.
+        let mr = unsafe { NonNull::new_unchecked(self.first) };
+        // SAFETY: The same. The last MR's link is stale, but is never followed.
+        self.first = unsafe { (*link(mr)).next }.cast();
+        Some(mr)
     }
 }
