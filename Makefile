@@ -33,7 +33,7 @@ test: ## Run the tests, or those in ONLY=suite; JOBS=N runs N guests at a time
 test-all: ## The same, with the runs that are too slow for `make test`
 	@$(run_tests) --all $(ONLY)
 
-test-kernels: ## Run the main checks on Debian's other kernels, or those in KERNELS="rt sid"
+test-kernels: ## Run the main checks on other kernels, or those in KERNELS="rt sid"
 	@$(run_tests) --kernels $(KERNELS)
 
 soak: ## Mix all faults under load for MINUTES=20 on each kernel and kind of device; SEED=N repeats a run

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The kernels that Debian builds with Rust. To run on another, add it here."""
+"""Debian's kernels with Rust, and those that the rig builds. To run on another, add it here."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,27 @@ class Flavour:
     cache: Path = CACHE
     """The flavours of one suite share their source there."""
 
+    @property
+    def roots(self) -> tuple[root.Root, ...]:
+        """Those that it takes to build modules and to boot a guest."""
+        return self.toolchain, self.machine.qemu_in, self.machine.userland.system
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A kernel that Debian does not have."""
+
+    fragment: Path
+    """What it adds to tinyconfig."""
+    like: Flavour
+    """It has this one's toolchain and machine."""
+    image: str
+    """Where the build leaves what QEMU boots."""
+    minutes: int
+    """How long the build takes on two cores."""
+    make_flags: tuple[str, ...] = ()
+    kasan_ignorelist: Path | None = None
+
 
 _CROSS = ("ARCH=arm64", "CROSS_COMPILE=aarch64-linux-gnu-")
 FLAVOURS = {
@@ -32,3 +53,18 @@ FLAVOURS = {
     "sid": Flavour("amd64", archive.SID, root.SID, cache=CACHE / "sid"),
 }
 STOCK = FLAVOURS["stock"]
+
+_HERE = Path(__file__).parent
+RECIPES = {
+    "debug": Recipe(
+        _HERE / "debug.config",
+        STOCK,
+        "arch/x86/boot/bzImage",
+        minutes=30,
+        make_flags=("LLVM=-19",),
+        kasan_ignorelist=_HERE / "kasan-ignorelist",
+    ),
+    "arm64-64k": Recipe(
+        _HERE / "arm64-64k.config", FLAVOURS["arm64"], "arch/arm64/boot/Image", minutes=15
+    ),
+}

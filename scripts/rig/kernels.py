@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The guests' kernels: Debian's own binaries, and a small one built with every check on."""
+"""The guests' kernels: Debian's own binaries, and small ones that are built from source."""
 
 import lzma
 import os
@@ -11,16 +11,14 @@ from pathlib import Path
 
 from . import patches, releases, root
 from .cache import CACHE, digest, fresh_directory, step
-from .flavours import FLAVOURS, STOCK, Flavour
+from .flavours import FLAVOURS, RECIPES, STOCK, Flavour, Recipe
 from .progress import RigError
 from .releases import Release
 
 USUAL = ("stock", "debug")
 """Those of `make test`."""
-OTHERS = tuple(name for name in FLAVOURS if name not in USUAL)
+OTHERS = tuple(name for name in (*FLAVOURS, *RECIPES) if name not in USUAL)
 NAMES = USUAL + OTHERS
-_FRAGMENT = Path(__file__).with_name("debug.config")
-_IGNORELIST = Path(__file__).with_name("kasan-ignorelist")
 # Drivers for hardware that no guest has would only slow depmod down.
 _DEBIAN_MODULES = """
     arch crypto fs lib net drivers/block drivers/infiniband/core drivers/infiniband/sw
@@ -208,7 +206,7 @@ def patched_siw(kernel: Kernel) -> Path:
 
 
 def _debian(name: str, flavour: Flavour) -> Kernel:
-    root.prepare(flavour.toolchain, flavour.machine.qemu_in, flavour.machine.userland.system)
+    root.prepare(*flavour.roots)
     release = releases.chosen(flavour)
     flags = (f"KERNELRELEASE={release.name}", *flavour.make_flags)
     kernel = Kernel(name, debian_source(release), release.directory / name, flags, flavour)
@@ -225,7 +223,7 @@ def _debian(name: str, flavour: Flavour) -> Kernel:
     return kernel
 
 
-def _configure_debug(kernel: Kernel, wanted: Sequence[str]) -> None:
+def _configure(kernel: Kernel, wanted: Sequence[str]) -> None:
     config = kernel.config
     kernel.make("configure", "tinyconfig")
     config.write_text(config.read_text() + "\n".join(wanted) + "\n")
@@ -237,30 +235,36 @@ def _configure_debug(kernel: Kernel, wanted: Sequence[str]) -> None:
         raise RigError("this kernel did not accept:\n  " + "\n  ".join(lost))
 
 
-def _build_debug(kernel: Kernel, wanted: Sequence[str]) -> None:
+def _build(kernel: Kernel, recipe: Recipe, wanted: Sequence[str]) -> None:
     kernel.build.mkdir(exist_ok=True)
-    _configure_debug(kernel, wanted)
-    ignorelist = root.inside(Path(shutil.copy(_IGNORELIST, kernel.directory)))
-    kernel.make("debug kernel", f"KCFLAGS=-fsanitize-ignorelist={ignorelist}", "bzImage", "modules")
+    _configure(kernel, wanted)
+    arguments = [Path(recipe.image).name, "modules"]
+    if recipe.kasan_ignorelist:
+        ignorelist = root.inside(Path(shutil.copy(recipe.kasan_ignorelist, kernel.directory)))
+        arguments.append(f"KCFLAGS=-fsanitize-ignorelist={ignorelist}")
+    kernel.make(f"{kernel.name} kernel", *arguments)
     binary = fresh_directory(kernel.image.parent)
-    shutil.copy(kernel.build / "arch/x86/boot/bzImage", kernel.image)
+    shutil.copy(kernel.build / recipe.image, kernel.image)
     kernel.make("install", "modules_install", f"INSTALL_MOD_PATH={root.inside(binary)}")
     (binary / "lib/modules" / kernel.release).rename(kernel.modules)
 
 
-def _debug() -> Kernel:
-    root.prepare()
+def _from_source(name: str, recipe: Recipe) -> Kernel:
+    flavour = recipe.like
+    root.prepare(*flavour.roots)
     given = os.environ.get("RDMA_RW_RS_LINUX")
     source = _user_source(Path(given).resolve()) if given else debian_source(releases.chosen())
-    kernel = Kernel("debug", source, source.parent / "debug", ("LLVM=-19",))
-    lines = _FRAGMENT.read_text().splitlines()
-    ignored = re.findall(r"(?m)^\w.*", _IGNORELIST.read_text())
+    flags = (*flavour.make_flags, *recipe.make_flags)
+    kernel = Kernel(name, source, source.parent / name, flags, flavour)
+    lines = recipe.fragment.read_text().splitlines()
     wanted = [line for line in lines if line.startswith(("CONFIG_", "# CONFIG_"))]
+    ignorelist = recipe.kasan_ignorelist.read_text() if recipe.kasan_ignorelist else ""
+    ignored = re.findall(r"(?m)^\w.*", ignorelist)
     inputs = f"{wanted} {ignored} {source.with_name('source.done').read_text()}"
-    title = "Building the debug kernel (about 30 minutes on 2 cores)"
-    step(kernel.build, inputs, title, lambda: _build_debug(kernel, wanted))
+    title = f"Building the {name} kernel (about {recipe.minutes} minutes on 2 cores)"
+    step(kernel.build, inputs, title, lambda: _build(kernel, recipe, wanted))
     return kernel
 
 
 def prepare(name: str) -> Kernel:
-    return _debian(name, FLAVOURS[name]) if name in FLAVOURS else _debug()
+    return _debian(name, FLAVOURS[name]) if name in FLAVOURS else _from_source(name, RECIPES[name])
