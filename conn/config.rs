@@ -146,14 +146,12 @@ impl Limits {
         let extensions = bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64;
         let registers = device.device_cap_flags & extensions != 0;
         // Both queues share one CQ, and each keeps an entry for draining.
-        let queue = limit(device.max_qp_wr)
-            .min(limit(device.max_cqe) / 2)
-            .saturating_sub(1);
+        let queue = |wrs: u32| wrs.min(limit(device.max_cqe) / 2).saturating_sub(1);
         let send_sges = limit(device.max_send_sge).min(MAX_SGES);
         let receive_sges = limit(device.max_recv_sge).min(MAX_SGES);
         Self {
-            send_queue: queue,
-            receives: queue,
+            send_queue: queue(port.device().max_send_wrs(send_sges as u16)),
+            receives: queue(limit(device.max_qp_wr)),
             mrs: limit(device.max_mr),
             mr_depth: Provision::new(port).mr_depth() * u32::from(registers),
             payload: receive_sges.saturating_sub(1) as usize * PAGE_SIZE,

@@ -119,6 +119,19 @@ impl Device {
     pub(crate) fn misreports_bad_wr(&self) -> bool {
         self.driver() == bindings::RDMA_DRIVER_ERDMA
     }
+
+    /// The longest send queue of an RC QP whose requests have up to `sges` SGEs.
+    ///
+    /// mlx5 limits a queue's bytes, and reports `max_qp_wr` for requests of 256. A request takes 132
+    /// bytes and 16 for each SGE, in blocks of 64.
+    pub(crate) fn max_send_wrs(&self, sges: u16) -> u32 {
+        let reported = crate::compat::limit(self.attributes().max_qp_wr);
+        if self.driver() != bindings::RDMA_DRIVER_MLX5 {
+            return reported;
+        }
+        let size = (132 + 16 * u64::from(sges)).next_multiple_of(64);
+        (u64::from(reported) * 256 / size.max(256)) as u32
+    }
 }
 
 impl Transport {

@@ -84,6 +84,29 @@ mod tests {
     }
 
     #[test]
+    fn the_longest_send_queue_that_is_offered_fits_mlx5() -> Result {
+        let in_disguise = Profile {
+            driver_id: Profile::QEDR_ROCE.driver_id,
+            ..Profile::MLX5
+        };
+        for (profile, longest, error) in [
+            (Profile::MLX5, 4680, None),
+            (in_disguise, 8191, Some(ENOMEM)),
+        ] {
+            let device = Device::on_netdev(&profile, Dma::Direct, c"strict-net")?;
+            let endpoint = Endpoint::resolve(SocketAddr::new(STRICT, 1), LONG)?;
+            let mut config = config();
+            (config.send_queue, config.registration_mrs) = (endpoint.limits().send_queue, 0..=0);
+            ensure_eq!(
+                (config.send_queue, error_of(endpoint.connect(&config))),
+                (longest, error)
+            );
+            remove(device, 0)?;
+        }
+        Ok(())
+    }
+
+    #[test]
     fn a_device_without_fast_registration_only_sends() -> Result {
         let device = Device::on_netdev(&Profile::NO_FAST_REG_IWARP, Dma::Direct, c"strict-net")?;
         ensure_eq!(error_of(Pair::new(STRICT, &tiny())), Some(EOPNOTSUPP));
