@@ -18,7 +18,10 @@ use crate::{
     verbs::{MrShape, Qp, WeakQp},
 };
 use core::mem;
-use kernel::sync::{new_mutex, Mutex};
+use kernel::{
+    sync::{new_mutex, Mutex},
+    workqueue::{impl_has_work, new_work, Work},
+};
 
 /// What one pool holds, and how many of them.
 #[derive(Clone, Copy)]
@@ -55,6 +58,8 @@ struct GrowingPool {
     held: u32,
     /// How many are being allocated.
     coming: u32,
+    /// Those of `coming` that the worker has yet to begin with.
+    ordered: u32,
     parked: MrQueue,
     /// Whether it holds its whole share, used or not.
     is_backed: bool,
@@ -71,6 +76,7 @@ impl GrowingPool {
             limits,
             held: 0,
             coming: 0,
+            ordered: 0,
             parked: MrQueue::new(),
             is_backed: false,
             starved: false,
@@ -111,6 +117,17 @@ impl GrowingPool {
         (missing <= room).then_some(missing).ok_or(EAGAIN)
     }
 
+    /// Unparks MRs for a context that has `taken` and needs `more`. Returns how many it still lacks,
+    /// which are then coming.
+    fn claim(&mut self, list: MrPool<'_>, (taken, more): (u32, u32)) -> Result<u32> {
+        let missing = self
+            .admit(list.qp, taken, more)
+            .inspect_err(|&error| self.report(list, Change::Refused(error), more))?;
+        self.unpark(list, more as usize);
+        self.coming += missing;
+        Ok(missing)
+    }
+
     fn unpark(&mut self, list: MrPool<'_>, count: usize) {
         for mr in self.parked.by_ref().take(count) {
             // SAFETY: The queue gives up an MR of this pool.
@@ -146,7 +163,12 @@ pub(super) struct GrowingPools {
     /// As [`lists`] orders them. No MR is allocated or freed under the lock.
     #[pin]
     pools: Mutex<[GrowingPool; 2]>,
+    /// Calls [`Self::deliver`].
+    #[pin]
+    pub(super) worker: Work<Self>,
 }
+
+impl_has_work! { impl HasWork<Self> for GrowingPools { self.worker } }
 
 fn lists(qp: &Qp) -> [MrPool<'_>; 2] {
     [MrPool::rdma(qp), MrPool::integrity(qp)]
@@ -158,6 +180,7 @@ impl GrowingPools {
         pin_init!(Self {
             qp,
             pools <- new_mutex!(limits.map(GrowingPool::new)),
+            worker <- new_work!(),
         })
     }
 
@@ -213,18 +236,14 @@ impl GrowingPools {
     pub(super) fn grow(
         &self,
         list: MrPool<'_>,
-        (taken, more): (u32, u32),
+        need: (u32, u32),
         make_room: impl FnOnce(u32) -> Result,
         reclaim: Reclaim<'_>,
     ) -> Result {
         let (missing, unpromised) = self.with(list, |pool| {
-            let missing = pool
-                .admit(list.qp, taken, more)
-                .inspect_err(|&error| pool.report(list, Change::Refused(error), more))?;
-            pool.unpark(list, more as usize);
-            let unpromised = missing.saturating_sub(pool.short_of(pool.limits.share));
-            pool.coming += missing;
-            Ok::<_, Error>((missing, unpromised))
+            let promised = pool.short_of(pool.limits.share);
+            let missing = pool.claim(list, need)?;
+            Ok::<_, Error>((missing, missing.saturating_sub(promised)))
         })?;
         let room = if unpromised == 0 {
             Ok(())
@@ -235,6 +254,26 @@ impl GrowingPools {
         let _scope = NoIo::enter();
         self.allocate(list, missing, Change::Grown, room, reclaim)
             .map_err(|_| EAGAIN)
+    }
+
+    /// Like [`Self::grow`] for the plain pool, but leaves any allocation to [`Self::deliver`].
+    /// Returns whether there is one. Sleeps.
+    pub(super) fn order(&self, list: MrPool<'_>, need: (u32, u32)) -> Result<bool> {
+        self.with(list, |pool| {
+            let missing = pool.claim(list, need)?;
+            pool.ordered += missing;
+            Ok(missing != 0)
+        })
+    }
+
+    /// Allocates the MRs that were ordered. Sleeps.
+    pub(super) fn deliver(&self, qp: &Qp, make_room: impl FnOnce(u32) -> Result) {
+        let list = MrPool::rdma(qp);
+        let count = self.with(list, |pool| mem::take(&mut pool.ordered));
+        if count != 0 {
+            // The pool reports a failure, and its contexts go on with SGEs.
+            let _ = self.allocate(list, count, Change::Grown, make_room(count), &|_, _| false);
+        }
     }
 
     /// `coming` must count these MRs already. If `room` is an error, that is the result.

@@ -187,6 +187,30 @@ impl WorkItem<WATCH> for PoolRegistry {
     }
 }
 
+impl WorkItem for GrowingPools {
+    type Pointer = Arc<Self>;
+
+    fn run(this: Arc<Self>) {
+        // A QP's destruction waits for this, and writeback may be waiting for that.
+        let _scope = NoIo::enter();
+        if let Some(qp) = this.qp.upgrade() {
+            this.deliver(&qp, |count| registry().make_room(qp.device(), count));
+            registry().start_ageing();
+        }
+    }
+}
+
+/// No context of the QP may be initialised during this call, or after it. Sleeps.
+fn stop_worker(pools: &Arc<GrowingPools>) {
+    // SAFETY: The work is valid.
+    let work = unsafe { Work::raw_get(&pools.worker) };
+    // SAFETY: It is initialised.
+    if unsafe { bindings::cancel_work_sync(work) } {
+        // SAFETY: `enqueue` gave the work a reference, which it will now never use.
+        drop(unsafe { Arc::from_raw(Arc::as_ptr(pools)) });
+    }
+}
+
 static REGISTRY: AtLoad<usize> = AtLoad::new(0);
 
 fn registry() -> ArcBorrow<'static, PoolRegistry> {
@@ -231,6 +255,8 @@ impl RegistryGuard {
 
 impl Drop for RegistryGuard {
     fn drop(&mut self) {
+        // These QPs went straight to ib_core.
+        self.0.iter(ALL).for_each(|pools| stop_worker(&pools));
         // The first starts the second.
         self.stop(&self.0.watch);
         self.stop(&self.0.ageing);
@@ -257,7 +283,9 @@ pub(crate) fn open(qp: &Qp, name: WeakQp, limits: [PoolLimits; 2]) -> Result {
         }
         // An earlier QP at this address is still here if it went straight to ib_core.
         let earlier = registry.qps.lock().insert(node);
-        drop(earlier);
+        if let Some(earlier) = earlier {
+            stop_worker(&earlier.to_key_value().1);
+        }
         pools.set_backed(promised != 0 && !budget.try_promise(promised));
         pools.fill(qp, qps.1)
     });
@@ -289,6 +317,7 @@ pub(crate) fn withdraw_promise(qp: &Qp) {
 /// To be called before any QP is destroyed. The result is to be released after that. Sleeps.
 pub(crate) fn close(qp: &Qp) -> Option<CqShare> {
     let pools = registry().qps.lock().remove(&key(qp));
+    pools.iter().for_each(stop_worker);
     if let Some(pools) = pools.filter(|pools| pools.qp.is(qp)) {
         pools.close(qp);
     }
@@ -341,4 +370,18 @@ pub(crate) fn replenish(list: MrPool<'_>, taken: usize, more: usize) -> Result {
     });
     registry.start_ageing();
     grown
+}
+
+/// Like [`replenish`] for the plain pool, and for a context that can do without MRs. If they have to
+/// be allocated it fails with `EAGAIN` at once, and a worker allocates them for later contexts: the
+/// caller is usually a CQ's worker, and a firmware command there would hold up every QP of that CQ.
+#[cold]
+pub(crate) fn replenish_optional(list: MrPool<'_>, taken: usize, more: usize) -> Result {
+    let pools = registry().find(list.qp).ok_or(EAGAIN)?;
+    if !pools.order(list, (taken.try_into()?, more.try_into()?))? {
+        return Ok(());
+    }
+    // It fails only if the work is already queued.
+    let _ = workqueue::system_dfl().enqueue(pools);
+    Err(EAGAIN)
 }

@@ -49,6 +49,14 @@ pub(crate) fn device(profile: Profile) -> Result<Arc<Device>> {
     Ok(Arc::new(Device::new(&profile, Dma::Virtual)?, GFP_KERNEL)?)
 }
 
+/// Waits for the MRs that pools have ordered.
+fn await_workers() {
+    // SAFETY: The kernel sets this pointer at boot.
+    let queue = unsafe { kernel::bindings::system_dfl_wq };
+    // SAFETY: That queue is never destroyed, and a test does not run on it.
+    unsafe { kernel::bindings::__flush_workqueue(queue) }
+}
+
 fn send_queue(profile: Profile, options: Options) -> Result<u32> {
     let pair = Pair::unconnected(&device(profile)?, &options)?;
     ensure_eq!(pair.local.granted().max_rdma_ctxs, options.max_rdma_ctxs);
@@ -204,25 +212,43 @@ mod tests {
     }
 
     #[test]
-    fn an_optional_mr_is_allocated_when_it_pays() -> Result {
+    fn an_optional_mr_is_allocated_for_later_reads() -> Result {
         let memory = Memory::scattered(8)?;
         let (pieces, reserve) = (pages::<8>(), if forced() { 4 } else { 0 });
         on_strict(Profile::MLX5, Dma::Direct, growing(4), |bed| {
             bed.moves(&memory, &pieces, (Form::Bvec, READ), 0)?;
             ensure_eq!(mrs(bed)?, reserve);
-            ensure_eq!(bed.moves(&memory, &pieces, (Form::Sg, READ), 0)?.mrs, 1);
-            ensure_eq!(mrs(bed)?, reserve.max(1));
+            let read = || Ok::<_, Error>(bed.moves(&memory, &pieces, (Form::Sg, READ), 0)?.mrs);
+            ensure_eq!(read()? == 1, forced());
             if forced() {
                 return Ok(());
             }
+            await_workers();
+            ensure_eq!((mrs(bed)?, read()?), (1, 1));
+
             // After one failure the device is left alone, and SGEs serve.
             let _held = hold(bed, &memory, &pieces)?;
             bed.device()?.fail_after(Fault::Allocation, 0);
             for _ in 0..2 {
-                ensure_eq!(bed.moves(&memory, &pieces, (Form::Sg, READ), 0)?.mrs, 0);
+                ensure_eq!(read()?, 0);
+                await_workers();
             }
+            ensure_eq!((mrs(bed)?, bed.device()?.counts().faults), (1, 1));
             Ok(())
         })
+    }
+
+    /// KASAN and the device's count are the judges.
+    #[test]
+    fn a_qp_is_destroyed_while_its_optional_mrs_are_coming() -> Result {
+        let (memory, device) = (Memory::scattered(8)?, device(Profile::MLX5)?);
+        for _ in 0..20 {
+            let bed = Bed::on(&device, Profile::MLX5, growing(4))?;
+            hold(&bed, &memory, &pages::<8>()).map(drop)?;
+        }
+        await_workers();
+        ensure_eq!(device.counts().mrs, 0);
+        Ok(())
     }
 
     #[test]

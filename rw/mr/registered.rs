@@ -59,7 +59,8 @@ enum PageLists {
 }
 
 impl Registered {
-    /// Loads the table into at most `max_mrs` MRs. Sleeps.
+    /// Loads the table into at most `max_mrs` MRs, which is `usize::MAX` unless the transfer can do
+    /// without them. Sleeps.
     ///
     /// Fails with `EAGAIN` if the pool is short of MRs now, and with `E2BIG` if it always will be.
     ///
@@ -276,7 +277,8 @@ fn replenish(
 ) -> Result {
     match rest.count(capacity)? {
         more if taken + more > max_mrs => Err(E2BIG),
-        more => registry::replenish(pool, taken, more),
+        more if max_mrs == usize::MAX => registry::replenish(pool, taken, more),
+        more => registry::replenish_optional(pool, taken, more),
     }
 }
 
