@@ -3,7 +3,6 @@
 //! What the kernel crate does not yet provide.
 
 pub(crate) mod alloc;
-mod at_load;
 pub mod bindings;
 pub(crate) mod capability;
 pub(crate) mod compat;
@@ -18,9 +17,36 @@ pub(crate) mod sleeper;
 pub(crate) mod workqueue;
 
 pub(crate) use alloc::block::{Block, BlockCache};
-pub(crate) use at_load::AtLoad;
+use core::cell::UnsafeCell;
 
 /// Keeps the path that calls it out of the straight line.
 #[cold]
 #[inline]
 pub(crate) fn cold() {}
+
+/// A fact about the running kernel that is learnt once, when the module loads.
+pub(crate) struct AtLoad<T>(UnsafeCell<T>);
+
+// SAFETY: `set` requires that no other access runs at the same time, and `get` gives only copies.
+unsafe impl<T: Copy + Send> Sync for AtLoad<T> {}
+
+impl<T: Copy> AtLoad<T> {
+    pub(crate) const fn new(value: T) -> Self {
+        Self(UnsafeCell::new(value))
+    }
+
+    /// # Safety
+    ///
+    /// No other access to this value may run at the same time. That holds while the module loads,
+    /// unless it has already registered a callback that reads the value.
+    pub(crate) unsafe fn set(&self, value: T) {
+        // SAFETY: Nothing else accesses the value meanwhile, as the caller promises.
+        unsafe { self.0.get().write(value) }
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> T {
+        // SAFETY: No write runs at the same time, as `set` requires.
+        unsafe { self.0.get().read() }
+    }
+}

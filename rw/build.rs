@@ -84,7 +84,7 @@ impl<'a, S: Source> Builder<'a, S> {
         let merged = unsafe { merge::merge(segments, (space, true), sges.as_ptr(), sge) };
         let Some(merged) = merged.filter(|merged| {
             merged.bytes <= IbClient::EVERY_PORT_ALLOWS.into()
-                && policy::fits(plan.remote.address, merged.bytes as u32)
+                && policy::fits(plan.remote.address, merged.bytes)
         }) else {
             drop(block);
             return self.through_any_table(false);

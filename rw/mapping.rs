@@ -13,7 +13,10 @@ use crate::{
         Block,
     },
 };
-use core::{ptr::NonNull, slice};
+use core::{
+    ptr::{self, NonNull},
+    slice,
+};
 use kernel::sizes::SZ_64K;
 
 /// No device limits a mapping to less.
@@ -66,8 +69,12 @@ impl<'a> Method<'a> {
     /// The device, if a range may be longer than it or its bounce buffers take.
     #[inline(always)]
     pub(super) fn limiting(dma: Option<&DmaDevice>, merged: Merged) -> Option<&DmaDevice> {
-        let dma = dma.filter(|_| merged.is_shorter || merged.bytes > ALWAYS_MAPPABLE.into())?;
-        (merged.bytes > dma.max_segment().into() || dma.max_bounce().is_some()).then_some(dma)
+        let is_long = merged.bytes > ALWAYS_MAPPABLE.into();
+        let dma = dma.filter(|_| merged.is_shorter || is_long)?;
+        // A device that has never bounced is spared the question, and so 40 instructions.
+        let may_bounce = is_long || dma.may_need_sync();
+        (merged.bytes > dma.max_segment().into() || may_bounce && dma.max_bounce().is_some())
+            .then_some(dma)
     }
 
     /// The device that this is for, if the method tells.
@@ -273,10 +280,11 @@ impl Mapping {
             Mapped::Run(direction, ref block) => unsafe {
                 (*block.as_ptr::<Run>()).iova.unmap(dma, direction)
             },
-            // SAFETY: The same, of its SGEs.
-            Mapped::Sges(direction, count, ref block) => unsafe {
-                dma.unmap_each(block.as_ptr(), count as usize, direction, how)
-            },
+            Mapped::Sges(direction, count, ref block) => {
+                let first = block.as_ptr::<ib_sge>().cast_const();
+                // SAFETY: The same, of its SGEs.
+                unsafe { dma.unmap_each(first..first.wrapping_add(count as usize), direction, how) }
+            }
         }
     }
 
@@ -294,17 +302,25 @@ impl Mapping {
                 ..
             } => range.unmap(Unmap::AndSync),
             // SAFETY: The caller gives it up.
-            _ => unsafe { Self::drop_apart(this) },
+            _ => unsafe { Self::drop_with_block(this) },
         }
     }
 
     /// # Safety
     ///
-    /// As for `drop_in_place()`.
+    /// As for `drop_in_place()`, of a mapping that has a block.
     #[inline(never)]
-    unsafe fn drop_apart(this: *mut Self) {
-        // SAFETY: The two functions have one contract.
-        unsafe { this.drop_in_place() }
+    unsafe fn drop_with_block(this: *mut Self) {
+        // SAFETY: It is valid, and ours.
+        let this = unsafe { &mut *this };
+        let (Mapped::Sges(.., block) | Mapped::Table(.., block) | Mapped::Run(_, block)) =
+            &this.mapped
+        else {
+            return;
+        };
+        // SAFETY: The caller gives the mapping up, so this is the block's one owner.
+        let _block = unsafe { ptr::read(block) };
+        this.unmap(Unmap::AndSync);
     }
 }
 

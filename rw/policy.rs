@@ -79,6 +79,7 @@ pub(crate) fn mr_depth(max_mr_pages: u32) -> u32 {
 
 /// Whether one context may move `bytes` at `remote_addr`, whose addresses must not wrap.
 #[inline]
-pub(crate) fn fits(remote_addr: u64, bytes: u32) -> bool {
-    bytes <= MAX_BYTES && remote_addr.checked_add(bytes.into()).is_some()
+pub(crate) fn fits(remote_addr: u64, bytes: impl Into<u64>) -> bool {
+    let bytes = bytes.into();
+    bytes <= MAX_BYTES.into() && remote_addr.checked_add(bytes).is_some()
 }

@@ -81,10 +81,10 @@ impl SgTable {
         if has_device_memory && has_peer_memory(list) {
             return Err(EREMOTEIO);
         }
-        let (bytes, mut entries) = (merged.bytes as u32, merged.ranges);
-        if merged.bytes > policy::MAX_BYTES.into() || !policy::fits(remote_addr, bytes) {
+        if !policy::fits(remote_addr, merged.bytes) {
             return Err(EMSGSIZE);
         }
+        let (bytes, mut entries) = (merged.bytes as u32, merged.ranges);
         if let Some(dma) = Method::limiting(dma, merged) {
             // SAFETY: The block has room for each of the list's entries, and starts with that many.
             let limited = unsafe { limit(dma, list, block, entries)? };

@@ -11,6 +11,7 @@ use crate::{
 };
 use core::{
     mem::transmute,
+    ops::Range,
     ptr::{self, NonNull},
 };
 use kernel::{dma::DataDirection, sizes::SZ_64K, types::Opaque};
@@ -199,13 +200,12 @@ impl DmaDevice {
     /// As for [`Self::map`], of each.
     #[inline(always)]
     pub(crate) unsafe fn map_each(&self, sges: &mut [ib_sge], direction: Direction) -> Option<()> {
-        let head = sges.as_ptr().addr();
         for sge in sges.iter_mut() {
             // SAFETY: The device may use the range.
             let Some(address) = (unsafe { self.map(sge.addr, sge.length, direction) }) else {
-                let done = ptr::from_mut(sge).addr().wrapping_sub(head) / size_of::<ib_sge>();
-                // SAFETY: That many are mapped, and no work request names them.
-                unsafe { self.unmap_each(sges.as_ptr(), done, direction, Unmap::AndSync) };
+                let end = ptr::from_ref(sge);
+                // SAFETY: Those before it are mapped, and no work request names them.
+                unsafe { self.unmap_each(sges.as_ptr()..end, direction, Unmap::AndSync) };
                 return None;
             };
             sge.addr = address;
@@ -215,17 +215,17 @@ impl DmaDevice {
 
     /// # Safety
     ///
-    /// `sges` must be `count` live mappings in `direction`.
+    /// `sges` must be a part of one array, and each a live mapping in `direction`.
     #[inline(never)]
     pub(crate) unsafe fn unmap_each(
         &self,
-        sges: *const ib_sge,
-        count: usize,
+        sges: Range<*const ib_sge>,
         direction: Direction,
         how: Unmap,
     ) {
+        let count = sges.end.addr().wrapping_sub(sges.start.addr()) / size_of::<ib_sge>();
         // SAFETY: There are that many.
-        for sge in unsafe { core::slice::from_raw_parts(sges, count) } {
+        for sge in unsafe { core::slice::from_raw_parts(sges.start, count) } {
             // SAFETY: It is a live mapping.
             unsafe { self.unmap(sge.addr, sge.length, direction, how) };
         }

@@ -34,7 +34,7 @@ impl Block {
         let class = ((bytes.wrapping_sub(1) / (SMALLEST / 2)) | 1).ilog2() as usize;
         match Self::pop(class) {
             Some(block) => Ok(block),
-            None => Self::allocate(bytes, class.min(CLASSES)),
+            None => Self::allocate(bytes, class.min(CLASSES)).ok_or(ENOMEM),
         }
     }
 
@@ -80,9 +80,9 @@ impl Block {
 
     #[cold]
     #[inline(never)]
-    fn allocate(bytes: usize, class: usize) -> Result<Self> {
+    fn allocate(bytes: usize, class: usize) -> Option<Self> {
         if let Some(block) = trade(class, false).then(|| Self::pop(class)).flatten() {
-            return Ok(block);
+            return Some(block);
         }
         let bytes = match class {
             ..CLASSES => SMALLEST << class,
@@ -91,7 +91,7 @@ impl Block {
         // SAFETY: Any size may be asked for.
         let memory = NonNull::new(unsafe { bindings::rs_shim_kvmalloc(bytes) });
         // INVARIANT: A power of two is aligned to itself or a page, and so is anything larger.
-        Ok(Self::tagged(memory.ok_or(ENOMEM)?, class))
+        Some(Self::tagged(memory?, class))
     }
 
     #[inline]
