@@ -12,7 +12,7 @@ use crate::{
         rpc::{self, Credential},
     },
 };
-use core::{mem::offset_of, net::SocketAddr, str};
+use core::{net::SocketAddr, str};
 use kernel::{
     fs::{File, Kiocb},
     ioctl::{_IO, _IOR, _IOW, _IOWR},
@@ -33,9 +33,6 @@ const DISCARD: u32 = _IO(MAGIC, 6);
 const STATISTICS: u32 = _IOR::<Statistics>(MAGIC, 7);
 const ROUND_TRIP: u32 = _IOWR::<RoundTrip>(MAGIC, 8);
 const CONNECT: u32 = _IOW::<Connect>(MAGIC, 9);
-
-/// Under number 1 a [`Connect`] ends before its groups. The `frwr` of 0.2 sends that if it has none.
-const GROUPS_AT: usize = offset_of!(Connect, groups);
 
 const MAX_REQUESTS: u32 = 128;
 
@@ -119,14 +116,9 @@ fn parse_address(address: &Address) -> Result<SocketAddr> {
 }
 
 fn copy_in<T: FromBytes + IntoBytes>(argument: UserPtr) -> Result<T> {
-    copy_start_in(argument, size_of::<T>())
-}
-
-/// Copies `size` bytes, and leaves the rest zero.
-fn copy_start_in<T: FromBytes + IntoBytes>(argument: UserPtr, size: usize) -> Result<T> {
     let mut value = T::new_zeroed();
-    let start = value.as_mut_bytes().get_mut(..size).ok_or(EINVAL)?;
-    UserSlice::new(argument, size).reader().read_slice(start)?;
+    let mut reader = UserSlice::new(argument, size_of::<T>()).reader();
+    reader.read_slice(value.as_mut_bytes())?;
     Ok(value)
 }
 
@@ -163,20 +155,19 @@ impl Control {
         self.with_slot(|slot| step(slot.as_mut().ok_or(ENOTCONN)?))
     }
 
-    fn connect(&self, argument: UserPtr, size: usize) -> Result {
+    fn connect(&self, argument: UserPtr) -> Result {
         self.with_slot(|slot| {
             if slot.is_some() {
                 return Err(EISCONN);
             }
-            *slot = Some(copy_start_in::<Connect>(argument, size)?.session()?);
+            *slot = Some(copy_in::<Connect>(argument)?.session()?);
             Ok(())
         })
     }
 
     fn command(&self, command: u32, argument: UserPtr) -> Result {
         match command {
-            CONNECT => self.connect(argument, size_of::<Connect>()),
-            _ if command == _IOW::<[u8; GROUPS_AT]>(MAGIC, 1) => self.connect(argument, GROUPS_AT),
+            CONNECT => self.connect(argument),
             OPEN => self.with_session(|session| {
                 let mut entry: Entry = copy_in(argument)?;
                 let attributes = session.open(entry.name()?)?;

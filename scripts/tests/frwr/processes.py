@@ -9,7 +9,6 @@ import struct
 import subprocess
 from pathlib import Path
 
-from lib.frwr import mount
 from lib.frwr.terminal import Progress
 from support.guest import shell, wait_until
 from support.tap import check, expect
@@ -185,16 +184,6 @@ def sends_supplementary_groups():
     path.unlink()
 
 
-def connects_without_groups():
-    """As the frwr of 0.2 does."""
-    with session() as client:
-        send = client.command
-        client.command = lambda _, direction, argument: send(1, direction, argument[:160])
-        client.connect(SIW, 20049, mount.directory_handle(SIW, str(EXPORT), 60), 1, 1, 60)
-        client.command = send
-        expect(client.open("small")[0], len("small\n"))
-
-
 def imports_little():
     argv = ["env", "PYTHONPROFILEIMPORTTIME=1", "scripts/frwr", "get", f"{HERE}/small", "-"]
     done = subprocess.run(argv, capture_output=True, text=True, check=True)
@@ -237,6 +226,5 @@ def checks():
     check("a capability counts, and not the user", asks_for_a_capability)
     check("buffers are charged to the caller", charges_the_callers_cgroup)
     check("supplementary groups", sends_supplementary_groups)
-    check("ioctl 1 connects, with the start of the structure", connects_without_groups)
     check("a get imports nothing dear", imports_little)
     check("options, help and bad usage", reads_its_command_line)
