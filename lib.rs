@@ -71,11 +71,11 @@ impl kernel::Module for Library {
         let upfront_pools = compat::parameter(module_parameters::upfront_pools.value());
         let mr_idle_ms = compat::parameter(module_parameters::mr_idle_ms.value());
         // SAFETY: The module is loading.
-        unsafe {
-            sys::page::calibrate();
-            rw::learn_force_mr()?;
-            rw::set_upfront_pools(upfront_pools != 0);
-        }
+        unsafe { sys::page::calibrate() };
+        // SAFETY: The module is loading.
+        unsafe { rw::learn_force_mr()? };
+        // SAFETY: The module is loading.
+        unsafe { rw::set_upfront_pools(upfront_pools != 0) };
         let directory = debugfs::Dir::new(c"rdma_rw_rs");
         Ok(Self {
             // SAFETY: The module is loading, and keeps the result until it unloads.

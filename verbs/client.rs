@@ -47,11 +47,9 @@ impl IbClient {
             return bytes;
         }
         // SAFETY: The client is registered while the module can be called, so its id is constant.
-        // `xa_load()` does its own locking.
-        let data = unsafe {
-            let id = (*CLIENT.0.get()).client_id;
-            bindings::xa_load(&raw mut (*device.as_raw()).client_data, id as c_ulong)
-        };
+        let id = unsafe { (*CLIENT.0.get()).client_id } as c_ulong;
+        // SAFETY: The device is valid, and `xa_load()` does its own locking.
+        let data = unsafe { bindings::xa_load(&raw mut (*device.as_raw()).client_data, id) };
         (data.addr() as u32).max(Self::EVERY_PORT_ALLOWS).min(bytes)
     }
 }
@@ -71,11 +69,10 @@ unsafe extern "C" fn add_device(raw: *mut ib_device) -> c_int {
     let (device, ports) = unsafe { (Device::from_raw(raw), (*raw).phys_port_cnt) };
     let limit_of = |port| {
         let attributes = Opaque::<bindings::ib_port_attr>::zeroed();
-        // SAFETY: The device and `attributes` are valid, and zero is a value of the field.
-        unsafe {
-            let status = bindings::ib_query_port(raw, port, attributes.get());
-            to_result(status).map_or(0, |()| (*attributes.get()).max_msg_sz)
-        }
+        // SAFETY: The device and `attributes` are valid.
+        let status = unsafe { bindings::ib_query_port(raw, port, attributes.get()) };
+        // SAFETY: The structure is ours, and was zeroed.
+        to_result(status).map_or(0, |()| unsafe { (*attributes.get()).max_msg_sz })
     };
     let ports = (0..=ports).filter(|&port| device.port(port).is_ok());
     let limit = ports.map(limit_of).min().unwrap_or(0).min(1 << 31);

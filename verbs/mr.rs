@@ -109,10 +109,9 @@ impl Mr {
     pub(crate) fn set_key_byte(&self, byte: u8) {
         let raw = self.as_raw();
         // SAFETY: This thread is the MR's only user.
-        unsafe {
-            (*raw).lkey = (*raw).lkey & !0xff | u32::from(byte);
-            (*raw).rkey = (*raw).rkey & !0xff | u32::from(byte);
-        }
+        unsafe { (*raw).lkey = self.lkey() & !0xff | u32::from(byte) };
+        // SAFETY: The same.
+        unsafe { (*raw).rkey = self.rkey() & !0xff | u32::from(byte) };
     }
 
     /// Whether the device may hold the MR as valid, so that registering it would fail.
