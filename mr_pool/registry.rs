@@ -276,19 +276,21 @@ pub(crate) fn open(qp: &Qp, name: WeakQp, limits: [PoolLimits; 2]) -> Result {
     let node = RBTreeNode::new(key(qp), pools.clone(), GFP_KERNEL)?;
     let promised = pools.promise().beyond_reserve;
 
+    let mut earlier = None;
     let admitted = registry.with_budget(device, |mut budget, qps| {
         // Earlier QPs come first, so the survey must not see this one yet.
         if share != 0 {
             budget.make_room(device, share, qps)?;
         }
         // An earlier QP at this address is still here if it went straight to ib_core.
-        let earlier = registry.qps.lock().insert(node);
-        if let Some(earlier) = earlier {
-            stop_worker(&earlier.to_key_value().1);
-        }
+        earlier = registry.qps.lock().insert(node);
         pools.set_backed(promised != 0 && !budget.try_promise(promised));
         pools.fill(qp, qps.1)
     });
+    // Not under the budget's lock, which the worker takes.
+    if let Some(earlier) = earlier {
+        stop_worker(&earlier.to_key_value().1);
+    }
     if promised != 0 {
         registry.start_watch(0);
     }
