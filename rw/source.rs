@@ -282,12 +282,13 @@ impl<'a> Source for Bvecs<'a> {
     #[inline]
     fn only_segment(&self) -> Option<Segment<'_>> {
         let entry = self.entries.first()?;
-        let end = self
-            .offset
-            .checked_add(self.bytes)
-            .filter(|&end| end <= entry.bv_len)?;
-        // SAFETY: The page is valid by the type invariant, unless the entry is empty.
-        unsafe { Segment::new((entry.bv_page, entry.bv_offset, end), self.offset) }
+        // This cannot wrap, by the type invariant.
+        if self.bytes > entry.bv_len.wrapping_sub(self.offset) {
+            return None;
+        }
+        let offset = entry.bv_offset.checked_add(self.offset)?;
+        // SAFETY: These bytes are the entry's, so by the type invariant.
+        unsafe { Segment::new((entry.bv_page, offset, self.bytes), 0) }
     }
 
     #[inline(always)]
