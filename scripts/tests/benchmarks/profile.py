@@ -13,6 +13,7 @@ from .dma import KINDS, Shape
 
 _CONTEXTS = 8
 _OWN = re.compile(r"rdma_rw_|ib_mr_pool_|rs_|_R")
+_MODULES = re.compile(r"\w+\[\w+\]::(?:\w+::(?![<{]))*")
 Profiles = dict[Shape, dict[str, Counter[str]]]
 
 
@@ -29,7 +30,7 @@ def _measure(arguments: Sequence[str]) -> Profiles:
 def _demangled(symbols: Iterable[str]) -> dict[str, str]:
     names = sorted(set(symbols))
     plain = subprocess.check_output(root.command(["c++filt", *names]), text=True).splitlines()
-    return dict(zip(names, (re.sub(r"\w+\[\w+\]::|\w+::", "", it) for it in plain), strict=True))
+    return dict(zip(names, (_MODULES.sub("", name) for name in plain), strict=True))
 
 
 def _totals(profiles: Profiles) -> str:
