@@ -384,6 +384,6 @@ pub(crate) fn replenish_optional(list: MrPool<'_>, taken: usize, more: usize) ->
         return Ok(());
     }
     // It fails only if the work is already queued.
-    let _ = workqueue::system_dfl().enqueue(pools);
+    let _ = workqueue::system_long().enqueue(pools);
     Err(EAGAIN)
 }

@@ -249,7 +249,8 @@ impl DmaDevice {
     ///
     /// # Safety
     ///
-    /// As for [`Device::map_sg`](crate::verbs::Device::map_sg).
+    /// `head` must start `entries` entries that nothing else uses, of which none is empty. The
+    /// device may use their memory in `direction` until they are unmapped.
     #[inline(always)]
     pub(crate) unsafe fn map_sg(
         &self,

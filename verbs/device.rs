@@ -2,14 +2,9 @@
 
 //! Devices and their ports.
 
-use super::Direction;
-use crate::{
-    bindings, compat,
-    prelude::*,
-    sys::dma::{DmaDevice, Unmap},
-};
+use crate::{bindings, compat, prelude::*, sys::dma::DmaDevice};
 use core::ptr;
-use kernel::{error::to_result, fmt, types::Opaque};
+use kernel::{fmt, types::Opaque};
 
 /// A `struct ib_device`.
 ///
@@ -107,45 +102,6 @@ impl Device {
                 .read_volatile()
         };
         bits & FIRST_BIT != 0
-    }
-
-    /// Maps a scatterlist, for a software device too. Returns how many mapped entries it has.
-    ///
-    /// # Safety
-    ///
-    /// `head` must start `entries` entries that nothing else uses, of which none is empty. The
-    /// device may use their memory in `direction` until they are unmapped.
-    pub(crate) unsafe fn map_sg(
-        &self,
-        head: *mut bindings::scatterlist,
-        entries: u32,
-        direction: Direction,
-    ) -> Result<u32> {
-        let mut table = bindings::sg_table {
-            sgl: head,
-            nents: 0,
-            orig_nents: entries,
-        };
-        // SAFETY: The table describes the list of this function's contract.
-        to_result(unsafe {
-            bindings::rs_shim_ib_dma_map_sgtable(self.as_raw(), &mut table, direction.as_raw())
-        })?;
-        Ok(table.nents)
-    }
-
-    /// # Safety
-    ///
-    /// The arguments must be those of a live [`Self::map_sg`], with the count that it was given.
-    pub(crate) unsafe fn unmap_sg(
-        &self,
-        head: *mut bindings::scatterlist,
-        entries: u32,
-        direction: Direction,
-    ) {
-        if let Some(dma) = self.dma() {
-            // SAFETY: `map_sg` mapped the list for this DMA device.
-            unsafe { dma.unmap_sg(head, entries, direction, Unmap::AndSync) }
-        }
     }
 }
 

@@ -9,7 +9,11 @@ use super::{Device, Direction};
 use crate::{
     bindings::{self, ib_device, scatterlist},
     prelude::*,
-    sys::{alloc::Table, dma::SyncFor, sg},
+    sys::{
+        alloc::Table,
+        dma::{SyncFor, Unmap},
+        sg,
+    },
 };
 use core::ptr::NonNull;
 use kernel::error::to_result;
@@ -60,10 +64,16 @@ impl MappedPages {
             // SAFETY: The entry is initialised, and a chunk lies in one page of the linear map.
             unsafe { bindings::rs_shim_sg_set_buf(entry, start, len) };
         }
+        let mut table = bindings::sg_table {
+            sgl: self.list.as_mut_ptr(),
+            nents: 0,
+            orig_nents: entries,
+        };
+        let (device, raw) = (device.as_raw(), direction.as_raw());
         // SAFETY: The list is valid, and the caller leaves its pages to the device.
-        self.ranges = unsafe { device.map_sg(self.list.as_mut_ptr(), entries, direction)? };
+        to_result(unsafe { bindings::rs_shim_ib_dma_map_sgtable(device, &mut table, raw) })?;
         // INVARIANT: Just mapped.
-        self.mapped = Some((device.as_raw(), direction));
+        (self.ranges, self.mapped) = (table.nents, Some((device, direction)));
         Ok(())
     }
 
@@ -83,9 +93,11 @@ impl MappedPages {
         if let Some((device, direction)) = self.mapped.take() {
             self.ranges = 0;
             // SAFETY: By the type invariant, the device is alive.
-            let device = unsafe { Device::from_raw(device) };
-            // SAFETY: By the type invariant. Unmapping takes the count from before mapping.
-            unsafe { device.unmap_sg(self.list.as_mut_ptr(), self.list.len() as u32, direction) };
+            if let Some(dma) = unsafe { Device::from_raw(device) }.dma() {
+                let (head, entries) = (self.list.as_mut_ptr(), self.list.len() as u32);
+                // SAFETY: By the type invariant. Unmapping takes the count from before mapping.
+                unsafe { dma.unmap_sg(head, entries, direction, Unmap::AndSync) };
+            }
         }
     }
 }

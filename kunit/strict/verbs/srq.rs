@@ -2,7 +2,8 @@
 
 //! Creating and destroying SRQs.
 
-use kernel::{error::from_result, prelude::*};
+use kernel::error::from_result;
+use rdma_rw_rs::prelude::*;
 
 use super::adapter;
 use crate::{
