@@ -130,7 +130,8 @@ impl Device {
             return reported;
         }
         let size = (132 + 16 * u64::from(sges)).next_multiple_of(64);
-        (u64::from(reported) * 256 / size.max(256)) as u32
+        let bytes = u64::from(reported) * 256;
+        bytes.checked_div(size.max(256)).unwrap_or(0) as u32
     }
 }
 
