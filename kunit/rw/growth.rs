@@ -52,7 +52,7 @@ pub(crate) fn device(profile: Profile) -> Result<Arc<Device>> {
 /// Waits for the MRs that pools have ordered.
 fn await_workers() {
     // SAFETY: The kernel sets this pointer at boot.
-    let queue = unsafe { kernel::bindings::system_dfl_wq };
+    let queue = unsafe { kernel::bindings::system_long_wq };
     // SAFETY: That queue is never destroyed, and a test does not run on it.
     unsafe { kernel::bindings::__flush_workqueue(queue) }
 }
