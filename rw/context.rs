@@ -244,6 +244,8 @@ impl RawCtx {
         arm_plain(state, cqe, next).or_else(|| unsafe { self.arm_any(posting, cqe, next) })
     }
 
+    /// Arms any context. Out of line, so that a plain one does not pay for its stack frame.
+    ///
     /// # Safety
     ///
     /// As for [`Self::wrs`].
@@ -467,6 +469,7 @@ fn arm_plain(
     if trace::enabled() {
         return None;
     }
+    // Two branches, as a shared tail costs a single WR more instructions.
     if let State::Single(single, Held::Plain(_)) = state {
         let (first, last) = single.ends();
         wr::end_chain(last, cqe, next);
