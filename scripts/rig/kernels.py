@@ -177,8 +177,10 @@ def _add_module(kernel: Kernel, directory: str, settings: Sequence[str]) -> None
 
 def add_smb_direct(kernel: Kernel) -> None:
     """Debian's SMB client and server come without it, and take minutes to build again."""
+    if "CONFIG_SMBDIRECT=m" in kernel.config.read_text().splitlines():
+        return
     if kernel.name not in FLAVOURS:
-        raise RigError("only Debian's kernels have SMB")
+        raise RigError(f"the {kernel.name} kernel has no SMB")
     settings = ["CONFIG_SMBDIRECT=m", "CONFIG_CIFS_SMB_DIRECT=y", "CONFIG_SMB_SERVER_SMBDIRECT=y"]
     _add_module(kernel, "fs/smb", settings)
 
