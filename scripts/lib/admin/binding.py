@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import LIBRARY, AdminError, Unsuitable, choice, kernel, rebind
-from .kernel import Kernel, module_name
+from .kernel import Kernel
 from .plan import Plan, original_to_bind, require_fit
 from .transaction import transaction
 
@@ -28,13 +28,6 @@ def exclusive() -> Iterator[None]:
     with open(os.open(_LOCK, os.O_WRONLY | os.O_CREAT, 0o600), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-
-
-def consumer(name: str) -> str:
-    for known in rebind.CONSUMERS:
-        if module_name(known) == name.replace("-", "_"):
-            return known
-    raise AdminError(f"{name} is not one of {', '.join(rebind.CONSUMERS)}")
 
 
 def _say(message: str) -> None:

@@ -67,7 +67,7 @@ def _state(kernel: Kernel, name: str) -> dict[str, str | None]:
     return state
 
 
-def of_consumers() -> dict[str, dict[str, str | None]]:
+def of_consumers(names: list[str]) -> dict[str, dict[str, str | None]]:
     """Each one's `next_load` and `now`, and a `problem` if the first is not as it was chosen."""
     kernel = running()
-    return {name: _state(kernel, name) for name in rebind.CONSUMERS}
+    return {name: _state(kernel, name) for name in names or rebind.CONSUMERS}

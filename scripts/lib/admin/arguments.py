@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The command line of rdma-rw. Its manual page and completion are generated from parser()."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from . import live, names
+from .rebind import CONSUMERS
+
+_DKMS_CONF = Path(__file__).resolve().parents[3] / "packaging/dkms.conf"
+_JSON_HELP = "print JSON"
+_CONSUMER_HELP = (
+    f"one of {', '.join(CONSUMERS)}, in any letter case, or one of the other names"
+    f" {', '.join(names.ALIASES)} (default: all)"
+)
+
+
+def version() -> str:
+    return _DKMS_CONF.read_text().partition("PACKAGE_VERSION=")[2].split()[0]
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) <= 86400:
+        raise ValueError(text)
+    return float(text)
+
+
+def count(text: str) -> int:
+    if not 0 < int(text) <= sys.maxsize:
+        raise ValueError(text)
+    return int(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="rdma-rw",
+        description="Binds the kernel's RDMA consumers to rdma_rw_rs.ko, a replacement for"
+        " ib_core's RDMA READ/WRITE API and MR pool, and shows what it carries.",
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action="version", version=f"rdma-rw {version()}")
+    top.add_argument("--json", action="store_true", help=_JSON_HELP)
+    commands = top.add_subparsers(required=True, dest="command", metavar="COMMAND")
+
+    def add(name: str, summary: str, details: str) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {details}"
+        command = commands.add_parser(
+            name, help=summary, description=description, allow_abbrev=False
+        )
+        # A default here would overwrite a --json that came before the command.
+        command.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help=_JSON_HELP
+        )
+        return command
+
+    def take_consumers(command: argparse.ArgumentParser) -> None:
+        command.add_argument("consumers", nargs="*", metavar="CONSUMER", help=_CONSUMER_HELP)
+
+    command = add(
+        "bind",
+        "have consumers use the library from their next load on",
+        "It installs a bound copy of each where modprobe prefers it, for every kernel that has"
+        " the library, and stores the choice. It unloads nothing. Needs root.",
+    )
+    take_consumers(command)
+
+    command = add(
+        "unbind",
+        "have consumers use ib_core from their next load on",
+        "It removes their bound copies, and stores the choice. It unloads nothing. Needs root.",
+    )
+    take_consumers(command)
+
+    command = add(
+        "refresh",
+        "bind again after a kernel or the library has changed",
+        "It brings every installed kernel in line with the stored choice. The package does this"
+        " by itself. Needs root.",
+    )
+    command.add_argument("--none", action="store_true", help="unbind all, but keep the choice")
+
+    command = add(
+        "status",
+        "show which consumers are bound",
+        "For each it shows what it runs on now, and what its next load takes.",
+    )
+    take_consumers(command)
+
+    command = add("stat", "show the counters' totals, or their rates", live.LIFETIME)
+    command.add_argument(
+        "interval",
+        type=seconds,
+        nargs="?",
+        metavar="INTERVAL",
+        help="show rates, a line every INTERVAL seconds",
+    )
+    command.add_argument(
+        "count", type=count, nargs="?", metavar="COUNT", help="stop after COUNT lines"
+    )
+    return top
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    # A script that was saved with CRLF leaves a CR on the last word of a line.
+    words = [word.strip() for word in argv]
+    # argparse takes no option between two positional arguments, so --json moves to the front.
+    return parser().parse_args(sorted(words, key=lambda word: word != "--json"))
