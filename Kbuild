@@ -12,6 +12,9 @@ rdma_rw_rs-y := lib.o verbs/shims.o observe/counters.o c_api/exports.o c_api/rus
 rdma_rw_rs-y += sys/shims.o observe/events.o
 
 RUSTFLAGS_lib.o := --crate-name rdma_rw_rs --emit=metadata=$(obj)/librdma_rw_rs.rmeta
+# The version goes into every Rust symbol's name. So the loader refuses a module that was compiled
+# against another version's types, also on a kernel without MODVERSIONS.
+RUSTFLAGS_lib.o += -Cmetadata=$(shell sed -n 's/^PACKAGE_VERSION=//p' $(src)/packaging/dkms.conf)
 $(obj)/lib.o: $(obj)/bindings_generated.rs
 
 # For a crate that uses the library. Its object must also depend on lib.o.
