@@ -25,6 +25,11 @@ rdma_frwr-y := frwr.o
 RUSTFLAGS_frwr.o := --crate-name rdma_frwr $(use_library)
 $(obj)/frwr.o: $(obj)/lib.o
 
+obj-m += rdma_rw_check.o
+rdma_rw_check-y := check.o
+RUSTFLAGS_check.o := --crate-name rdma_rw_check $(use_library)
+$(obj)/check.o: $(obj)/lib.o
+
 include $(src)/scripts/Kbuild.rust
 
 $(eval $(call export_rust,c_api/rust_exports,lib.o verbs/shims.o sys/shims.o observe/counters.o observe/events.o))

@@ -15,24 +15,25 @@ RUSTFLAGS_$2.o += --crate-name rdma_$1 $(use_library) $(3:%=--extern rdma_%)
 $(obj)/$2.o: $(obj)/lib.o $(3:%=$(obj)/kunit/%/lib.o)
 endef
 
-# $(call support_module,NAME,USES): a crate for other crates. kunit/bindings.rs binds its shims.
+# $(call support_module,NAME,USES): a crate for other crates.
 define support_module
 $(call rust_module,$1,kunit/$1/lib,$2)
-rdma_$1-y += kunit/$1/shims.o kunit/$1/exports.o
+rdma_$1-y += kunit/$1/exports.o
 RUSTFLAGS_kunit/$1/lib.o += --emit=metadata=$(obj)/librdma_$1.rmeta
-$(obj)/kunit/$1/lib.o: $(obj)/rdma_$1_shims.rs
-$(obj)/rdma_$1_shims.rs: private bindgen_flags := --allowlist-function '$1_.*' $($1_bindgen_flags)
-$(obj)/rdma_$1_shims.rs: $(src)/kunit/$1/shims.h FORCE
-	$$(call if_changed_dep,bindgen)
-targets += rdma_$1_shims.rs
 $(call export_rust,kunit/$1/exports,kunit/$1/lib.o)
 endef
 
-strict_bindgen_flags := --allowlist-function 'crc_t10dif_update|tracepoint_probe_(un)?register' \
+$(eval $(call support_module,strict))
+rdma_strict-y += kunit/strict/shims.o
+$(obj)/kunit/strict/lib.o: $(obj)/rdma_strict_shims.rs
+$(obj)/rdma_strict_shims.rs: private bindgen_flags := --allowlist-function 'strict_.*' \
+	--allowlist-function 'crc_t10dif_update|tracepoint_probe_(un)?register' \
 	--allowlist-type 'pt_iommu(_ops|_info)?|iommu_iotlb_gather' \
 	--opaque-type 'pt_iommu(_info)?|iommu_iotlb_gather'
+$(obj)/rdma_strict_shims.rs: $(src)/kunit/strict/shims.h FORCE
+	$(call if_changed_dep,bindgen)
+targets += rdma_strict_shims.rs
 
-$(eval $(call support_module,strict))
 $(eval $(call rust_module,nvme_target,samples/nvme_target/rdma_nvme_target))
 $(eval $(call rust_module,upper,samples/upper/rdma_upper))
 

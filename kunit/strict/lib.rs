@@ -15,7 +15,6 @@
 use kernel::prelude::*;
 
 mod adapter;
-#[path = "../bindings.rs"]
 mod bindings;
 mod bus;
 mod cm;

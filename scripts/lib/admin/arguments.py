@@ -58,6 +58,21 @@ def parser() -> argparse.ArgumentParser:
         command.add_argument("consumers", nargs="*", metavar="CONSUMER", help=_CONSUMER_HELP)
 
     command = add(
+        "check",
+        "prove the library on this machine's own RDMA ports",
+        "It connects each port to itself, moves verified data in every shape that the consumers"
+        " use, and times the library beside ib_core. It needs no peer and no bound consumer, and"
+        " is safe on a busy server. The JSON has no address or host name. Exits with 0 only if"
+        " all was right. Needs root.",
+    )
+    command.add_argument(
+        "addresses",
+        nargs="*",
+        metavar="ADDRESS",
+        help="an IP address of this machine, on the port to check (default: one for each port)",
+    )
+
+    command = add(
         "bind",
         "have consumers use the library from their next load on",
         "It installs a bound copy of each where modprobe prefers it, for every kernel that has"

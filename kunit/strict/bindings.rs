@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The library's bindings, and the shims of the module that includes this file.
+//! The library's bindings, and the strict device's shims.
 
 #![allow(
     clippy::all,
@@ -17,9 +17,4 @@ pub(crate) use rdma_rw_rs::sys::bindings::*;
 #[cfg(linux_7_2)]
 pub(crate) type rcu_gp_seq = rcu_gp_oldstate;
 
-include!(concat!(
-    env!("RDMA_RW_RS_OBJ"),
-    "/",
-    env!("RUST_MODFILE"),
-    "_shims.rs"
-));
+include!(concat!(env!("RDMA_RW_RS_OBJ"), "/rdma_strict_shims.rs"));
