@@ -23,7 +23,7 @@
 //! | `EMSGSIZE` | It is longer than the [`Config`] or the [`Region`] allows |
 //! | `EINVAL` | The buffer is empty |
 //! | `EOPNOTSUPP` | The device or the peer lacks what it needs |
-//! | `ENOTCONN` | The connection has ended; [`Connection::error`] says why |
+//! | `ENOTCONN` | The connection has ended or is closing; [`Connection::error`] says why |
 //!
 //! # Examples
 //!
@@ -52,12 +52,15 @@ mod config;
 mod engine;
 mod handles;
 mod inner;
+mod route;
 mod runtime;
 mod status;
 mod wait;
 
 mod cm {
     pub(super) mod acceptor;
+    pub(super) mod call;
+    pub(super) mod dialer;
     pub(super) mod endpoint;
 }
 mod blocking {
@@ -65,8 +68,10 @@ mod blocking {
     pub(super) mod listener;
 }
 mod callback {
-    pub(super) mod attach;
+    mod attach;
+    pub(super) mod client;
     pub(super) mod queue;
+    pub(super) mod server;
 }
 
 pub use crate::{
@@ -80,12 +85,14 @@ pub use blocking::{
 };
 pub use buffer::{Buffer, Failure, Frozen};
 pub use callback::{
-    attach::{Client, Request, Server},
+    client::Client,
     queue::{Protocol, Queue, Refused},
+    server::{Request, Server},
 };
-pub use cm::endpoint::{Endpoint, Path};
-pub use config::{Config, Limits};
+pub use cm::endpoint::Endpoint;
+pub use config::{BadConfig, Config, Limits};
 pub use engine::{Cost, Message, Received, Usage};
 pub use handles::{Pending, Registration, WaitError};
+pub use route::Path;
 pub(crate) use runtime::Runtime;
 pub use status::Ending;

@@ -4,6 +4,7 @@
 
 use super::buffer::{Buffer, Frozen};
 use crate::verbs::Direction;
+use kernel::fmt;
 
 /// Memory that one side has registered, as the other addresses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +38,15 @@ pub(crate) struct Submission<'a> {
     pub(crate) payload: &'a [Frozen],
     pub(crate) invalidate: Option<u32>,
     pub(crate) immediate: Option<u32>,
+}
+
+impl<'a> Submission<'a> {
+    /// Its bytes, if it is a message that has nothing else.
+    pub(crate) fn plain_message(&self) -> Option<&'a [u8]> {
+        let has_more = self.transfer.is_some() || !self.payload.is_empty();
+        let has_word = self.invalidate.is_some() || self.immediate.is_some();
+        self.message.filter(|_| !has_more && !has_word)
+    }
 }
 
 /// A transfer, a message, or one and then the other: one doorbell and one completion.
@@ -100,5 +110,15 @@ impl<'a, Op> Batch<'a, Op> {
     pub fn immediate(mut self, data: u32) -> Self {
         self.submission.immediate = Some(data);
         self
+    }
+}
+
+impl<Op: fmt::Debug> fmt::Debug for Batch<'_, Op> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Batch")
+            .field("op", &self.op)
+            .field("transfer", &self.submission.transfer)
+            .field("message_len", &self.submission.message.map(<[u8]>::len))
+            .finish_non_exhaustive()
     }
 }

@@ -8,21 +8,25 @@ use crate::{
     prelude::*,
     rw::{self, Policy, Provision},
     verbs::{
+        cm::CmId,
         driver::{self, Driver, Transport},
         Port,
     },
 };
 use core::ops::RangeInclusive;
-use kernel::{page::PAGE_SIZE, sizes::SZ_1M};
+use kernel::{fmt, page::PAGE_SIZE, sizes::SZ_1M};
 
 /// More SGEs would make every entry of a hardware queue larger.
 const MAX_SGES: u32 = 16;
 const MAX_MESSAGE: usize = SZ_1M;
 /// Both counts have three bits on the wire.
 const MAX_RETRIES: u8 = 7;
+const DEFAULT_MRS: u32 = 32;
+/// A REG_MR and a LOCAL_INV.
+const ENTRIES_PER_MR: u32 = 2;
 
 /// The size and the settings of a connection. Start from [`Config::default`].
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config<'a> {
     /// Send queue entries for messages and transfers in flight; see [`Limits::cost`].
@@ -46,8 +50,7 @@ pub struct Config<'a> {
     pub mr_depth: u32,
     /// Whether READs and WRITEs use MRs even where the device can do without.
     pub force_mr: bool,
-    /// Bytes for the peer to see while connecting. InfiniBand and RoCE carry 56 in a request and
-    /// 196 in its acceptance; iWARP carries 255, and siw 251.
+    /// Bytes for the peer to see while connecting, up to [`Limits::private_data`].
     pub private_data: &'a [u8],
     /// The most READs of the peer that this side answers at a time, if the device can. With 0 the
     /// peer cannot READ, though an accepting siw raises it to what the peer asked for.
@@ -70,8 +73,8 @@ impl Default for Config<'_> {
             max_message: 4096,
             max_payload: 0,
             max_transfer: SZ_1M,
-            transfer_mrs: 1..=32,
-            registration_mrs: 0..=32,
+            transfer_mrs: 1..=DEFAULT_MRS,
+            registration_mrs: 0..=DEFAULT_MRS,
             mr_depth: u32::MAX,
             force_mr: rw::ib_core_forces_mr(),
             private_data: &[],
@@ -84,32 +87,141 @@ impl Default for Config<'_> {
 }
 
 impl Config<'_> {
-    /// The send queue entries in all, if the device has room for this connection.
-    pub(crate) fn check(&self, limits: &Limits) -> Result<u32> {
-        if self.send_queue.min(self.receives).min(self.mr_depth) == 0
-            || !(1..=MAX_MESSAGE).contains(&self.max_message)
-            || self.transfer_mrs.is_empty()
-            || self.registration_mrs.is_empty()
-            || self.retry_count.max(self.rnr_retry_count) > MAX_RETRIES
-        {
-            return Err(EINVAL);
+    /// Finds the first field that makes no sense, or that the device has no room for. Connecting
+    /// does the same, and logs the result. Does not sleep.
+    pub fn check(&self, limits: &Limits) -> Result<(), BadConfig> {
+        let within = |field, value: usize, range: RangeInclusive<usize>, if_above| {
+            let error = if value > *range.end() {
+                if_above
+            } else {
+                EINVAL
+            };
+            match range.contains(&value) {
+                true => Ok(()),
+                false => Err(BadConfig {
+                    error,
+                    field,
+                    value,
+                    range,
+                }),
+            }
+        };
+        let count = |field, value: u32, least, most: u32, if_above| {
+            within(field, value as usize, least..=most as usize, if_above)
+        };
+        let (transfer, registration) = (&self.transfer_mrs, &self.registration_mrs);
+        let has_mrs = limits.mr_depth > 0;
+        let mrs = if has_mrs { limits.mrs } else { u32::MAX };
+        let with_entries = mrs.min(limits.send_entries.saturating_sub(1) / ENTRIES_PER_MR);
+        let send_queue = limits
+            .send_entries
+            .saturating_sub(self.registration_entries());
+        let last_vector = limits.completion_vectors.saturating_sub(1);
+
+        count("transfer_mrs.end", *transfer.end(), 0, mrs, E2BIG)?;
+        count(
+            "transfer_mrs.start",
+            *transfer.start(),
+            0,
+            *transfer.end(),
+            EINVAL,
+        )?;
+        count(
+            "registration_mrs.end",
+            *registration.end(),
+            0,
+            with_entries,
+            E2BIG,
+        )?;
+        count(
+            "registration_mrs.start",
+            *registration.start(),
+            0,
+            *registration.end(),
+            EINVAL,
+        )?;
+        if !has_mrs {
+            count(
+                "registration_mrs.start",
+                *registration.start(),
+                0,
+                0,
+                EOPNOTSUPP,
+            )?;
+            count("force_mr", self.force_mr.into(), 0, 0, EOPNOTSUPP)?;
         }
-        if self.force_mr || *self.registration_mrs.start() > 0 {
-            limits.require_fast_registration()?;
+        count("send_queue", self.send_queue, 1, send_queue, E2BIG)?;
+        count("receives", self.receives, 1, limits.receives, E2BIG)?;
+        within("max_message", self.max_message, 1..=MAX_MESSAGE, EINVAL)?;
+        within("max_payload", self.max_payload, 0..=limits.payload, E2BIG)?;
+        count("mr_depth", self.mr_depth, 1, u32::MAX, EINVAL)?;
+        within(
+            "private_data.len",
+            self.private_data.len(),
+            0..=limits.private_data,
+            EMSGSIZE,
+        )?;
+        count(
+            "retry_count",
+            self.retry_count.into(),
+            0,
+            MAX_RETRIES.into(),
+            EINVAL,
+        )?;
+        count(
+            "rnr_retry_count",
+            self.rnr_retry_count.into(),
+            0,
+            MAX_RETRIES.into(),
+            EINVAL,
+        )?;
+        let vector = |vector| count("completion_vector", vector, 0, last_vector, E2BIG);
+        self.completion_vector.map_or(Ok(()), vector)
+    }
+
+    /// Like [`Self::check`], and names a bad field in the kernel's log.
+    pub(crate) fn require(&self, limits: &Limits, cm: &CmId) -> Result {
+        let Err(bad) = self.check(limits) else {
+            return Ok(());
+        };
+        if bad.error == EOPNOTSUPP {
+            let _ = limits.require_fast_registration();
         }
-        let (transfer, registration) = (*self.transfer_mrs.end(), *self.registration_mrs.end());
-        let entries = registration
-            .saturating_mul(2)
-            .saturating_add(self.send_queue);
-        if entries > limits.send_queue
-            || self.receives > limits.receives
-            || self.max_payload > limits.payload
-            || self.completion_vector >= Some(limits.completion_vectors)
-            || (limits.mr_depth > 0 && transfer.saturating_add(registration) > limits.mrs)
-        {
-            return Err(E2BIG);
-        }
-        Ok(entries)
+        cm.port()?.0.device().warn(fmt!("refusing a Config: {bad}"));
+        Err(bad.error)
+    }
+
+    /// The send queue entries that are set aside, on top of [`Self::send_queue`].
+    pub(crate) fn registration_entries(&self) -> u32 {
+        self.registration_mrs.end().saturating_mul(ENTRIES_PER_MR)
+    }
+}
+
+/// A field of a [`Config`] that is out of its range. `?` keeps only the error.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BadConfig {
+    /// `EINVAL` if it makes no sense, `E2BIG` beyond the [`Limits`], `EMSGSIZE` for private data,
+    /// and `EOPNOTSUPP` for MRs on a device without fast registration.
+    pub error: Error,
+    /// Its name, such as `receives` or `transfer_mrs.end`.
+    pub field: &'static str,
+    /// What it was.
+    pub value: usize,
+    /// What it may be, on this device and with the other fields as they are.
+    pub range: RangeInclusive<usize>,
+}
+
+impl fmt::Display for BadConfig {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (field, value, range) = (self.field, self.value, &self.range);
+        write!(out, "{field} is {value}, and must be within {range:?}")
+    }
+}
+
+impl From<BadConfig> for Error {
+    fn from(bad: BadConfig) -> Self {
+        bad.error
     }
 }
 
@@ -117,7 +229,7 @@ impl Config<'_> {
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct Limits {
-    /// The most send queue entries, those of registrations included.
+    /// The most for [`Config::send_queue`]. Each registration MR beyond the default 32 takes two.
     pub send_queue: u32,
     /// The most for [`Config::receives`].
     pub receives: u32,
@@ -131,6 +243,10 @@ pub struct Limits {
     pub payload_pages: u32,
     /// How many completion vectors there are to choose from.
     pub completion_vectors: u32,
+    /// The most bytes of [`Config::private_data`], which depends on the side too.
+    pub private_data: usize,
+    /// Those of registrations included.
+    send_entries: u32,
     pub(crate) driver: Driver,
     pub(crate) transport: Transport,
     pub(crate) send_sges: u32,
@@ -141,7 +257,32 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub(crate) fn new(port: Port<'_>, number: u32) -> Self {
+    /// Those of a connection that has not found its device.
+    pub(crate) const NONE: Self = Self {
+        send_queue: 0,
+        receives: 0,
+        mrs: 0,
+        mr_depth: 0,
+        payload: 0,
+        payload_pages: 0,
+        completion_vectors: 0,
+        private_data: 0,
+        send_entries: 0,
+        driver: Driver::Software,
+        transport: Transport::Unknown,
+        send_sges: 0,
+        read_sges: 0,
+        responder_resources: 0,
+        initiator_depth: 0,
+        policy: Policy {
+            iwarp: false,
+            max_sgl_rd: 0,
+            force_mr: false,
+        },
+    };
+
+    /// `private_data` is what this side's message carries on InfiniBand and RoCE.
+    pub(crate) fn new(port: Port<'_>, number: u32, private_data: usize) -> Self {
         let device = port.device().attributes();
         let extensions = bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64;
         let registers = device.device_cap_flags & extensions != 0;
@@ -149,15 +290,22 @@ impl Limits {
         let queue = |wrs: u32| wrs.min(limit(device.max_cqe) / 2).saturating_sub(1);
         let send_sges = limit(device.max_send_sge).min(MAX_SGES);
         let receive_sges = limit(device.max_recv_sge).min(MAX_SGES);
+        let send_entries = queue(port.device().max_send_wrs(send_sges as u16));
+        let driver = Driver::of(port.device());
         Self {
-            send_queue: queue(port.device().max_send_wrs(send_sges as u16)),
+            send_queue: send_entries.saturating_sub(DEFAULT_MRS * ENTRIES_PER_MR),
             receives: queue(limit(device.max_qp_wr)),
             mrs: limit(device.max_mr),
             mr_depth: Provision::new(port).mr_depth() * u32::from(registers),
             payload: receive_sges.saturating_sub(1) as usize * PAGE_SIZE,
             payload_pages: send_sges.saturating_sub(1),
             completion_vectors: driver::completion_vectors(port.device()),
-            driver: Driver::of(port.device()),
+            private_data: match port.is_iwarp() {
+                true => driver.max_iwarp_private_data(),
+                false => private_data,
+            },
+            send_entries,
+            driver,
             transport: Transport::of(port, number),
             send_sges,
             read_sges: send_sges.min(limit(device.max_sge_rd)),
@@ -184,5 +332,20 @@ impl Limits {
             return Err(EOPNOTSUPP);
         }
         Ok(())
+    }
+}
+
+impl fmt::Debug for Limits {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Limits")
+            .field("send_queue", &self.send_queue)
+            .field("receives", &self.receives)
+            .field("mrs", &self.mrs)
+            .field("mr_depth", &self.mr_depth)
+            .field("payload", &self.payload)
+            .field("payload_pages", &self.payload_pages)
+            .field("completion_vectors", &self.completion_vectors)
+            .field("private_data", &self.private_data)
+            .finish_non_exhaustive()
     }
 }

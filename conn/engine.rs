@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A connection's state machine: it posts, handles completions, and has the events for callbacks.
+//! A connection's state machine: it posts, and handles completions.
 //!
 //! It runs under the connection's mutex, and never waits. Posting holds the mutex too, so a
 //! completion that comes before its post has returned is simply handled afterwards.
@@ -11,25 +11,31 @@
 //! connection to write, so no allocation starts I/O.
 //!
 //! The steps of [`Engine::submit`] and [`Engine::finish`] are inlined, or skipped if they have
-//! nothing to do. Together that takes a 64-byte message from 4,040 instructions to 3,750.
+//! nothing to do. A plain message, which needs none of them, goes by [`Engine::send_at_once`].
 
+mod close;
+mod events;
 mod keys;
+mod message;
 mod operation;
+mod pools;
 mod qp;
 mod receive;
 mod registration;
 mod transfer;
 
+pub(crate) use close::Close;
+pub(crate) use events::Event;
 pub(crate) use operation::{Holder, Outcome};
 pub(crate) use qp::{OwnedQp, PoolKind};
 pub use receive::{Message, Received};
+pub(crate) use registration::Exposure;
 pub use transfer::Cost;
 
 use super::{
     batch::Submission,
     buffer::Frozen,
     config::{Config, Limits},
-    status::Ending,
     wait::{FifoWaiters, Waiters},
 };
 use crate::{
@@ -45,18 +51,20 @@ use crate::{
     },
 };
 use core::mem;
+use events::{EventCount, RoomWait};
 use kernel::sync::Arc;
-use operation::{Operations, PoolSize};
-use receive::{ReceiveBuffer, ReceiveRing};
+use operation::Operations;
+use pools::PoolSize;
+use receive::ReceiveRing;
 use transfer::TransferLayout;
 
 /// A connection's counters.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Usage {
-    /// The size that the pool for READs and WRITEs has grown to.
+    /// The size of the pool for READs and WRITEs.
     pub transfer_mrs: u32,
-    /// The size that the pool for registrations has grown to.
+    /// The size of the pool for registrations.
     pub registration_mrs: u32,
     /// REG_MRs posted for registrations.
     pub registered: u64,
@@ -82,15 +90,6 @@ pub(crate) enum Ended {
     CutOff,
 }
 
-/// Where a protocol stands that was refused for want of room.
-#[derive(Clone, Copy, PartialEq)]
-enum RoomWait {
-    NotWanted,
-    Wanted,
-    /// The protocol has yet to hear of it.
-    Found,
-}
-
 /// The operations that are registrations, by their indices.
 #[derive(Default)]
 struct Registrations {
@@ -105,33 +104,6 @@ struct Registrations {
     sends_completed: u64,
 }
 
-/// A call of [`Protocol`](super::Protocol), with a number in place of an operation.
-pub(crate) enum Event<'a> {
-    Established(&'a [u8]),
-    Received(Received<'a>),
-    Done(usize, Outcome),
-    Ready,
-    Timer,
-    Closed(&'a Ending),
-}
-
-/// How many outcomes and messages waited for their callbacks at some moment, and still do.
-#[derive(Clone, Copy)]
-pub(crate) struct EventCount {
-    outcomes: usize,
-    messages: usize,
-}
-
-/// The events that one thread delivers in a row: only those that waited when it began. So no kind
-/// of event holds off another, nor the thread's other work, however fast new ones come.
-pub(crate) struct Round {
-    left: EventCount,
-    had_ready: bool,
-    had_timer: bool,
-    /// The ring's spare buffer, and then the one with the message that is being delivered.
-    buffer: Option<KBox<ReceiveBuffer>>,
-}
-
 /// # Invariants
 ///
 /// `qp` keeps the device and the CQ, which holds the engine's owner. Teardown keeps both from
@@ -142,6 +114,7 @@ pub(crate) struct Engine {
     pub(crate) peer: Peer,
     /// Why nothing more may be posted.
     pub(crate) fault: Option<Error>,
+    pub(crate) close: Close,
     pub(crate) ended: Ended,
     pub(crate) operations: Operations,
     pub(crate) pools: [PoolSize; 2],
@@ -172,6 +145,7 @@ impl Engine {
             qp: None,
             peer: Peer::NotConnected,
             fault: None,
+            close: Close::NotAsked,
             ended: Ended::NotYet,
             operations: Operations::default(),
             pools: Default::default(),
@@ -192,7 +166,7 @@ impl Engine {
     }
 
     /// Creates the QP and the pools, and posts the receives. Returns how many operations there can
-    /// be at a time. Call once. Sleeps.
+    /// be at a time. Call once, or again after the release of a QP that never connected. Sleeps.
     pub(crate) fn start(
         &mut self,
         cm: &Arc<CmId>,
@@ -205,6 +179,7 @@ impl Engine {
         let operations = config.send_queue as usize + mrs;
         let indices = operations.max(config.receives as usize);
         let qp = OwnedQp::new(cm, handler, config, limits, indices)?;
+        self.ended = Ended::NotYet;
         self.operations = Operations::new(operations, config.send_queue);
         self.chain = WrChain::new(mrs, limits.send_sges as usize)?;
         self.registrations.quiescing = Table::with_capacity(operations, GFP_KERNEL)?;
@@ -230,8 +205,19 @@ impl Engine {
         self.announce_room(true);
     }
 
+    /// Retires the MRs that nothing has needed since the last call.
+    pub(crate) fn shrink_pools(&mut self) {
+        let Some(qp) = &self.qp else { return };
+        for pool in [PoolKind::Transfers, PoolKind::Registrations] {
+            self.pools[pool as usize].shrink(|count| qp.retire_free(pool, count));
+        }
+        [self.usage.transfer_mrs, self.usage.registration_mrs] =
+            self.pools.each_ref().map(|pool| pool.size);
+    }
+
+    #[inline]
     fn is_open(&self) -> bool {
-        self.fault.is_none() && self.peer != Peer::NotConnected
+        self.fault.is_none() && self.peer != Peer::NotConnected && self.close == Close::NotAsked
     }
 
     /// Stops all posting. The first error stays.
@@ -371,7 +357,7 @@ impl Engine {
                 };
             }
         };
-        self.pools[POOL as usize].in_use += cost.mrs;
+        self.pools[POOL as usize].take(cost.mrs);
         let index = self.operations.start(&mut submission.buffer, wrs, holder)?;
         let after_read = matches!(submission.transfer, Some((Direction::Read, _)));
         let mut posted = last.map_or(Ok(()), |kind| self.end_chain(index, kind, after_read));
@@ -380,17 +366,28 @@ impl Engine {
             // operations end only after this Send or a later request.
             posted = unsafe { self.post(index) };
         }
-        match (posted.inspect_err(|&e| self.abandon(index, e)), holder) {
-            // There is no other way to tell.
-            (Err(error), Holder::Nobody) => Err(error),
-            _ => Ok(Some(index)),
-        }
+        posted.or_else(|error| self.refused(index, error, holder))?;
+        Ok(Some(index))
     }
 
     /// Like [`Self::submit`], for a protocol. It is not inlined, so the engine stays in the library.
     pub(crate) fn submit_now(&mut self, submission: &mut Submission<'_>, holder: Holder) -> Result {
+        let plain = submission.plain_message();
+        if let Some(sent) = plain.and_then(|bytes| self.send_at_once(bytes, holder)) {
+            return sent;
+        }
         let index = self.submit(submission, holder, true)?;
         index.map(drop).ok_or_else(|| self.want_room())
+    }
+
+    /// Abandons an operation whose post failed. Returns the error if no outcome will tell of it.
+    #[cold]
+    fn refused(&mut self, index: usize, error: Error, holder: Holder) -> Result {
+        self.abandon(index, error);
+        match holder {
+            Holder::Nobody => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Turns an operation away for now, and has the pool grow if it lacks `mrs` free MRs.
@@ -447,32 +444,22 @@ impl Engine {
     /// # Safety
     ///
     /// The completion must come from the connection's CQ, in order and once.
+    #[inline(always)]
     pub(crate) unsafe fn complete(&mut self, completion: Completion) {
-        let (index, Some(qp)) = (completion.index, &self.qp) else {
-            return;
-        };
+        let index = completion.index;
         match (completion.tag, completion.status) {
-            (Tag::Unsignalled | Tag::Last, Err(error)) => self.operations.fail(index, error),
+            _ if self.qp.is_none() => {}
             (Tag::Last, Ok(())) => {
-                let Some(resources) = self.operations.resources(index) else {
-                    return;
-                };
-                let (all, keys) = (&mut self.registrations, &mut resources.keys);
-                all.sends_completed = resources.send.unwrap_or(all.sends_completed);
-                let needs = keys.quiescence.unwrap_or_default();
-                if !needs.new_mr && !needs.grace_period {
-                    // SAFETY: Requests run in order, but for READs, which end a chain or are
-                    // fenced. An iWARP READ ends with the invalidation of its sink, by what also
-                    // places the bytes. A registration's LOCAL_INVs are proof on this device.
-                    return unsafe { self.finish(index) };
+                let was_full = self.operations.is_full();
+                // SAFETY: The last request has succeeded.
+                match unsafe { self.operations.end_message(index) } {
+                    Some(send) => {
+                        self.registrations.sends_completed = send;
+                        self.operation_ended(was_full);
+                    }
+                    // SAFETY: The last request has succeeded.
+                    None => unsafe { self.complete_chain(index) },
                 }
-                if needs.new_mr {
-                    self.pools[PoolKind::Registrations as usize].retire(keys.retire(qp));
-                }
-                // There is room for every operation.
-                let _ = all.quiescing.push_within_capacity(index);
-                all.needs_grace_period |= needs.grace_period;
-                self.needs_worker = true;
             }
             (Tag::Receive, Ok(())) => {
                 let key = completion.arrival.invalidated;
@@ -483,8 +470,35 @@ impl Engine {
                 unsafe { self.receives.complete(index, completion.arrival) };
                 self.receivers.wake_one();
             }
-            (Tag::Unsignalled, Ok(())) | (Tag::Receive, Err(_)) => {}
+            (Tag::Unsignalled | Tag::Last, Err(error)) => self.operations.fail(index, error),
+            (Tag::Confirmation, Ok(())) => self.finish_close(),
+            (Tag::Unsignalled, Ok(())) | (Tag::Receive | Tag::Confirmation, Err(_)) => {}
         }
+    }
+
+    /// # Safety
+    ///
+    /// The operation's last request must have succeeded.
+    unsafe fn complete_chain(&mut self, index: usize) {
+        let (Some(qp), Some(resources)) = (&self.qp, self.operations.resources(index)) else {
+            return;
+        };
+        let (all, keys) = (&mut self.registrations, &mut resources.keys);
+        all.sends_completed = resources.send.unwrap_or(all.sends_completed);
+        let needs = keys.quiescence.unwrap_or_default();
+        if !needs.new_mr && !needs.grace_period {
+            // SAFETY: Requests run in order, but for READs, which end a chain or are fenced. An
+            // iWARP READ ends with the invalidation of its sink, by what also places the bytes. A
+            // registration's LOCAL_INVs are proof on this device.
+            return unsafe { self.finish(index) };
+        }
+        if needs.new_mr {
+            self.pools[PoolKind::Registrations as usize].retire(keys.retire(qp));
+        }
+        // There is room for every operation.
+        let _ = all.quiescing.push_within_capacity(index);
+        all.needs_grace_period |= needs.grace_period;
+        self.needs_worker = true;
     }
 
     /// Ends an operation with success, unless it has failed.
@@ -492,6 +506,7 @@ impl Engine {
     /// # Safety
     ///
     /// The device must be done with it, and no access through its keys possible or under way.
+    #[inline]
     unsafe fn finish(&mut self, index: usize) {
         let was_full = self.operations.is_full();
         let (Some(qp), Some(resources)) = (&self.qp, self.operations.resources(index)) else {
@@ -507,12 +522,21 @@ impl Engine {
         unsafe { resources.release_mrs(qp) };
         // SAFETY: The MRs were just released, and the device is done with the memory.
         unsafe { self.operations.end(index) };
-        self.announce_room(was_registration || was_full);
+        self.operation_ended(was_registration || was_full);
+    }
+
+    #[inline(always)]
+    fn operation_ended(&mut self, made_room_for_registrations: bool) {
+        self.announce_room(made_room_for_registrations);
         if self.operations.is_queue_empty() {
             self.flushers.wake_all();
+            if self.close == Close::Flushing {
+                self.confirm_delivery();
+            }
         }
     }
 
+    #[inline]
     pub(crate) fn announce_room(&mut self, for_registrations: bool) {
         self.lines[PoolKind::Transfers as usize].first.wake_one();
         if for_registrations {
@@ -523,14 +547,6 @@ impl Engine {
         if self.room == RoomWait::Wanted {
             self.room = RoomWait::Found;
         }
-    }
-
-    /// Has [`Event::Ready`] follow once there is more room, and returns the error until then.
-    pub(crate) fn want_room(&mut self) -> Error {
-        if self.room == RoomWait::NotWanted {
-            self.room = RoomWait::Wanted;
-        }
-        EAGAIN
     }
 
     /// Runs something that may free a place in the table of operations.
@@ -545,102 +561,5 @@ impl Engine {
 
     pub(crate) fn pass_to(&mut self, index: usize, holder: Holder) {
         self.vacating(|operations| operations.pass_to(index, holder));
-    }
-
-    /// Copies the oldest message, and posts its receive again.
-    pub(crate) fn receive(&mut self) -> Result<Option<Message>> {
-        let _no_io = NoIo::enter();
-        let oldest = self.receives.oldest().and_then(|buffer| buffer.open());
-        let message = oldest.map(Received::into_message).transpose()?;
-        match message {
-            // SAFETY: The oldest message was just taken.
-            Some(_) => unsafe { self.repost_receive() },
-            None if self.ended != Ended::NotYet => return Err(ENOTCONN),
-            None => {}
-        }
-        Ok(message)
-    }
-
-    /// # Safety
-    ///
-    /// Call once after taking the oldest message from the ring.
-    unsafe fn repost_receive(&mut self) {
-        let qp = self.qp.as_deref().filter(|_| self.fault.is_none());
-        // SAFETY: The ring was filled for this QP, and the caller found its oldest buffer.
-        if let Err(error) = unsafe { self.receives.advance(qp) } {
-            self.fail(error);
-        }
-    }
-}
-
-// The events for a protocol.
-impl Engine {
-    pub(crate) fn waiting_events(&self) -> EventCount {
-        EventCount {
-            outcomes: self.operations.outcomes_for_callback,
-            messages: self.receives.unread,
-        }
-    }
-
-    /// Whether a new round would have something to deliver, on a connection that works.
-    pub(crate) fn has_event(&self) -> bool {
-        let EventCount { outcomes, messages } = self.waiting_events();
-        let is_due = self.room == RoomWait::Found || self.ahead_of_timer.is_some();
-        (outcomes > 0 || messages > 0 || is_due) && self.peer != Peer::NotConnected
-    }
-
-    pub(crate) fn begin_round(&mut self) -> Round {
-        Round {
-            left: self.waiting_events(),
-            had_ready: false,
-            had_timer: false,
-            buffer: self.receives.spare.take(),
-        }
-    }
-
-    pub(crate) fn end_round(&mut self, round: Round) {
-        self.receives.spare = round.buffer;
-    }
-
-    /// Outcomes come before messages, since they make the room that answering a message takes.
-    pub(crate) fn next_event<'a>(&mut self, round: &'a mut Round) -> Option<Event<'a>> {
-        if self.peer == Peer::NotConnected {
-            return None;
-        }
-        // What came in time goes before the timer, since it may set the timer again.
-        let is_next = |ahead: &mut EventCount| ahead.outcomes + ahead.messages == 0;
-        if !round.had_timer && self.ahead_of_timer.take_if(is_next).is_some() {
-            round.had_timer = true;
-            if self.fault.is_none() {
-                return Some(Event::Timer);
-            }
-        }
-        if round.left.outcomes > 0 {
-            round.left.outcomes -= 1;
-            if let Some(ahead) = &mut self.ahead_of_timer {
-                ahead.outcomes = ahead.outcomes.saturating_sub(1);
-            }
-            let (number, outcome) = self.vacating(Operations::collect_for_callback)?;
-            return Some(Event::Done(number, outcome));
-        }
-        if !round.had_ready && self.room == RoomWait::Found {
-            (round.had_ready, self.room) = (true, RoomWait::NotWanted);
-            if self.fault.is_none() {
-                return Some(Event::Ready);
-            }
-        }
-        if round.left.messages == 0 || self.has_hung_up {
-            return None;
-        }
-        round.left.messages -= 1;
-        if let Some(ahead) = &mut self.ahead_of_timer {
-            ahead.messages = ahead.messages.saturating_sub(1);
-        }
-        let buffer = round.buffer.as_mut()?;
-        mem::swap(buffer, self.receives.oldest()?);
-        // This comes before the callback, whose answer may let the peer send again at once.
-        // SAFETY: The oldest message was just taken.
-        unsafe { self.repost_receive() };
-        buffer.open().map(Event::Received)
     }
 }

@@ -9,7 +9,7 @@ use super::{
     inner::Inner,
 };
 use crate::prelude::*;
-use kernel::{sync::Arc, time::Delta};
+use kernel::{fmt, sync::Arc, time::Delta};
 
 /// Why [`Pending::wait`] has no success to report. `?` keeps only the error.
 pub enum WaitError {
@@ -17,6 +17,15 @@ pub enum WaitError {
     Unfinished(Error, Pending),
     /// The operation failed, and the connection has ended.
     Failed(Failure),
+}
+
+impl fmt::Debug for WaitError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unfinished(error, _) => write!(out, "Unfinished({error:?})"),
+            Self::Failed(failure) => write!(out, "Failed({:?})", failure.error),
+        }
+    }
 }
 
 impl From<WaitError> for Error {
@@ -62,6 +71,12 @@ impl Pending {
     }
 }
 
+impl fmt::Debug for Pending {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Pending").finish_non_exhaustive()
+    }
+}
+
 impl Drop for Pending {
     fn drop(&mut self) {
         if self.has_claim {
@@ -98,6 +113,21 @@ impl Registration {
         self.claim
     }
 
+    /// Gives the buffer back once the connection has ended, and until then this registration. It
+    /// always has by [`Protocol::closed`](crate::conn::Protocol::closed), and by the return of
+    /// [`Connection::wait_closed`](crate::conn::Connection::wait_closed). Sleeps, but never waits.
+    ///
+    /// With [`Access::Write`](crate::conn::Access::Write), the peer may have written any part.
+    pub fn reclaim(mut self) -> Result<Buffer, Self> {
+        match self.claim.inner.outcome(self.claim.index, Delta::ZERO) {
+            Ok(outcome) => {
+                self.claim.has_claim = false;
+                Ok(outcome.buffer)
+            }
+            Err(_) => Err(self),
+        }
+    }
+
     /// Like [`Self::invalidate`], for a callback of the connection `inner`.
     pub(crate) fn pass_to(&mut self, inner: &Arc<Inner>, holder: Holder) -> Result {
         if !Arc::ptr_eq(inner, &self.claim.inner) {
@@ -112,5 +142,13 @@ impl Registration {
         engine.pass_to(self.claim.index, holder);
         engine.invalidate(self.claim.index);
         Ok(())
+    }
+}
+
+impl fmt::Debug for Registration {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Registration")
+            .field("regions", &self.regions())
+            .finish_non_exhaustive()
     }
 }

@@ -5,6 +5,7 @@
 //! The order of the locks is `cm`, `locked`, `status`. A destructor must not sleep, so it leaves a
 //! note in `status`, which the next [`EngineGuard`] acts on.
 
+mod alarms;
 mod worker;
 
 use super::{
@@ -23,7 +24,11 @@ use crate::{
         cq::{Completion, CqHandler, FLUSHED},
     },
 };
-use core::ops::{Deref, DerefMut};
+use alarms::{Alarm, Alarms};
+use core::{
+    mem,
+    ops::{Deref, DerefMut},
+};
 use kernel::{
     impl_has_hr_timer,
     sync::{
@@ -49,8 +54,38 @@ struct LockedState {
     callbacks: Option<Callbacks>,
     /// `Some` for a connection with callbacks, until they are dropped.
     ticket: Option<Ticket>,
+    alarms: Alarms,
     /// Dropping it cancels the timer.
     timer: Option<ArcHrTimerHandle<Inner>>,
+    /// The worker is to look for idle MRs.
+    is_shrinking_due: bool,
+}
+
+impl LockedState {
+    /// Replaces an earlier setting. Once the connection is ending, no alarm rings.
+    fn set_alarm(&mut self, inner: ArcBorrow<'_, Inner>, alarm: Alarm, after: Option<Delta>) {
+        self.alarms.set(alarm, after);
+        self.restart_timer(inner);
+    }
+
+    fn restart_timer(&mut self, inner: ArcBorrow<'_, Inner>) {
+        self.timer = None;
+        let after = self.alarms.until_next().filter(|_| inner.error().is_none());
+        self.timer = after.map(|after| HrTimerPointer::start(Arc::from(inner), after));
+    }
+
+    fn ring_alarms(&mut self, inner: ArcBorrow<'_, Inner>) {
+        if self.alarms.take_if_due(Alarm::Protocol) {
+            self.engine.ahead_of_timer = Some(self.engine.waiting_events());
+        }
+        if self.alarms.take_if_due(Alarm::Close) {
+            self.engine.fail(ETIMEDOUT);
+        }
+        if self.alarms.take_if_due(Alarm::Shrink) {
+            (self.is_shrinking_due, self.engine.needs_worker) = (true, true);
+        }
+        self.restart_timer(inner);
+    }
 }
 
 #[pin_data]
@@ -119,7 +154,9 @@ impl Inner {
                 engine: Engine::new()?,
                 callbacks: None,
                 ticket: None,
+                alarms: Alarms::new(),
                 timer: None,
+                is_shrinking_due: false,
             }),
             status <- new_spinlock_irq!(Status::default()),
             news: Atomic::new(0),
@@ -159,7 +196,8 @@ impl Inner {
         call(cm.as_ref().ok_or(ENOTCONN)?)
     }
 
-    /// Creates the QP and the pools, and posts the receives. Call once, within [`Self::with_cm`].
+    /// Creates the QP and the pools, and posts the receives. Call once for each identifier, within
+    /// [`Self::with_cm`].
     pub(crate) fn create_queues(
         self: &Arc<Self>,
         cm: &Arc<CmId>,
@@ -167,10 +205,25 @@ impl Inner {
         limits: Limits,
         has_callbacks: bool,
     ) -> Result {
+        config.require(&limits, cm)?;
         let engine = &mut self.locked.lock().engine;
         let operations = engine.start(cm, self.clone(), config, limits, has_callbacks)?;
         let disowned = Table::with_capacity(operations, GFP_KERNEL)?;
         self.status.lock().disowned = disowned;
+        Ok(())
+    }
+
+    /// Gives up an identifier whose request could not be sent, and its queues, for a new one.
+    pub(crate) fn start_over(self: &Arc<Self>, namespace: &Namespace) -> Result {
+        let mut cm = self.cm.lock();
+        self.error().map_or(Ok(()), Err)?;
+        let fresh = Arc::new(CmId::new(namespace, self.clone())?, GFP_KERNEL)?;
+        let (old, qp) = (cm.replace(fresh), self.drain());
+        // SAFETY: The QP is drained. It was never connected, so nothing is posted and no callback
+        // has a message.
+        unsafe { self.release(qp) };
+        drop(old);
+        self.status.lock().stage = Stage::New;
         Ok(())
     }
 
@@ -211,6 +264,22 @@ impl Inner {
         self.as_arc_borrow().stop();
     }
 
+    /// Starts teardown for another reason. Does not sleep.
+    pub(crate) fn fail(self: &Arc<Self>, cause: Error) {
+        self.as_arc_borrow()
+            .close_locked(&mut self.status.lock(), cause);
+    }
+
+    /// Starts teardown once the peer has all that was posted, or else after `timeout`.
+    pub(crate) fn close(self: &Arc<Self>, timeout: Delta) {
+        let mut engine = self.engine();
+        if engine.start_close() {
+            engine
+                .locked
+                .set_alarm(self.as_arc_borrow(), Alarm::Close, Some(timeout));
+        }
+    }
+
     fn close_locked(self: ArcBorrow<'_, Self>, status: &mut Status, cause: Error) {
         self.queue_worker(status);
         match status.closing {
@@ -232,16 +301,11 @@ impl Inner {
         self.as_arc_borrow().queue_worker(&status);
     }
 
-    /// Replaces the timer. Once the connection is ending, none is set.
+    /// Replaces the protocol's timer.
     pub(crate) fn set_timer(self: &Arc<Self>, after: Option<Delta>) {
         let state = &mut *self.locked.lock();
-        (state.timer, state.engine.ahead_of_timer) = (None, None);
-        let mut status = self.status.lock();
-        status.timer_has_fired = false;
-        let after = after.filter(|_| status.closing.is_none());
-        drop(status);
-        state.timer =
-            after.map(|after| HrTimerPointer::start(self.clone(), after.max(Delta::ZERO)));
+        state.engine.ahead_of_timer = None;
+        state.set_alarm(self.as_arc_borrow(), Alarm::Protocol, after);
     }
 
     fn queue_worker(self: ArcBorrow<'_, Self>, status: &Status) {
@@ -252,6 +316,7 @@ impl Inner {
     }
 
     /// Locks the engine. Sleeps.
+    #[inline]
     pub(crate) fn engine(self: &Arc<Self>) -> EngineGuard<'_> {
         EngineGuard::new(self.as_arc_borrow(), self.locked.lock())
     }
@@ -287,19 +352,21 @@ pub(crate) struct EngineGuard<'a> {
 }
 
 impl<'a> EngineGuard<'a> {
+    #[inline(always)]
     fn new(inner: ArcBorrow<'a, Inner>, locked: MutexGuard<'a, LockedState>) -> Self {
         let mut this = Self { inner, locked };
         this.read_news();
         this
     }
 
+    #[inline(always)]
     fn read_news(&mut self) {
-        let (inner, engine) = (self.inner, &mut self.locked.engine);
-        if inner.news.load(Relaxed) != 0 {
-            apply_news(&inner, engine);
+        if self.inner.news.load(Relaxed) != 0 {
+            apply_news(self.inner, &mut self.locked);
         }
     }
 
+    #[inline(always)]
     fn follow_up(&mut self) {
         let state = &mut *self.locked;
         // If nobody is calling the callbacks, no completion may come to start that.
@@ -376,22 +443,24 @@ impl<'a> EngineGuard<'a> {
 }
 
 #[cold]
-fn apply_news(inner: &Inner, engine: &mut Engine) {
+fn apply_news(inner: ArcBorrow<'_, Inner>, state: &mut LockedState) {
     loop {
         let mut status = inner.status.lock();
         if let Some(cause) = status.closing {
-            engine.fail(cause);
+            state.engine.fail(cause);
         }
-        engine.has_hung_up = status.has_hung_up;
-        if core::mem::take(&mut status.timer_has_fired) {
-            engine.ahead_of_timer = Some(engine.waiting_events());
+        state.engine.has_hung_up = status.has_hung_up;
+        if mem::take(&mut status.alarm_has_rung) {
+            drop(status);
+            state.ring_alarms(inner);
+            continue;
         }
         let Some(index) = status.disowned.pop() else {
             return inner.news.store(0, Relaxed);
         };
         drop(status);
-        engine.invalidate(index);
-        engine.pass_to(index, Holder::Nobody);
+        state.engine.invalidate(index);
+        state.engine.pass_to(index, Holder::Nobody);
     }
 }
 
@@ -422,6 +491,7 @@ impl DerefMut for EngineGuard<'_> {
 }
 
 impl Drop for EngineGuard<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
         self.follow_up();
     }
@@ -473,7 +543,7 @@ impl HrTimerCallback for Inner {
 
     fn run(this: ArcBorrow<'_, Self>, _: HrTimerCallbackContext<'_, Self>) -> HrTimerRestart {
         let mut status = this.status.lock();
-        status.timer_has_fired = true;
+        status.alarm_has_rung = true;
         this.news.store(1, Relaxed);
         this.queue_worker(&status);
         HrTimerRestart::NoRestart

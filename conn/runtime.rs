@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What all connections share: a workqueue, and a record of who can call into another module.
+//! What all connections share: workqueues, and a record of who can call into another module.
 //!
 //! Such a caller must stop before that module goes. A reference on the module would not do: its
 //! exit, which stops its servers, could then never run. Nor would that exit, since safe code can
 //! forget a server. So the library watches modules being unloaded, and stops what is left of theirs.
 
+use super::wait::Deadline;
 use crate::{
     prelude::*,
     sys::{alloc::Table, module::UnloadWatch, workqueue::Workqueue},
@@ -43,7 +44,8 @@ struct CallbackRegistry {
 
 #[pin_data]
 struct Globals {
-    /// Dropped first, since its work uses the registry.
+    /// The queues are dropped first, since their work uses what follows them.
+    dialing: Workqueue,
     queue: Workqueue,
     #[pin]
     registry: Mutex<CallbackRegistry>,
@@ -65,7 +67,8 @@ impl Runtime {
     /// Call once, when the module loads, and drop the result only when it unloads.
     pub(crate) unsafe fn new() -> Result<Self> {
         let init = try_pin_init!(Globals {
-            queue: Workqueue::new()?,
+            dialing: Workqueue::new(c"rdma_rw_rs_dial")?,
+            queue: Workqueue::new(c"rdma_rw_rs")?,
             registry <- new_mutex!(CallbackRegistry::default()),
             changed <- new_condvar!(),
         });
@@ -82,6 +85,7 @@ impl Drop for Runtime {
     fn drop(&mut self) {
         // No handle pins the module and no callback is left, so everything has queued its teardown.
         // Only a listener can queue more, for a late request, and this sees the last listener out.
+        dialing_queue().flush();
         workqueue().flush();
     }
 }
@@ -94,6 +98,11 @@ fn globals() -> &'static Globals {
 /// Where pools grow and connections are torn down. It makes progress when memory is short.
 pub(crate) fn workqueue() -> &'static Workqueue {
     &globals().queue
+}
+
+/// Where clients wait for their routes. However many do, they hold up no other connection.
+pub(crate) fn dialing_queue() -> &'static Workqueue {
+    &globals().dialing
 }
 
 /// Adds `owner` to `group`, or to a new one. Fails with `ESHUTDOWN` if its module is going.
@@ -126,6 +135,15 @@ pub(crate) fn join(group: Group) {
     while registry.live.iter().any(|entry| entry.group == group) {
         globals().changed.wait(&mut registry);
     }
+}
+
+/// Like [`join`], and fails as [`Deadline::wait`] does.
+pub(crate) fn join_until(group: Group, deadline: Deadline) -> Result {
+    let mut registry = globals().registry.lock();
+    while registry.live.iter().any(|entry| entry.group == group) {
+        deadline.wait(&globals().changed, &mut registry)?;
+    }
+    Ok(())
 }
 
 /// Stops all that can call into `module`, and waits for it.

@@ -2,12 +2,13 @@
 
 //! How far a connection has come, and why it ends. All of it can change where sleeping is a bug.
 
-use super::config::Limits;
+use super::{config::Limits, route::Route};
 use crate::{
     prelude::*,
     sys::alloc::Table,
     verbs::{cm::Terms, driver::Transport},
 };
+use kernel::fmt;
 
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 pub(crate) enum Stage {
@@ -85,6 +86,14 @@ impl Ending {
     }
 }
 
+impl fmt::Debug for Ending {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Ending")
+            .field("error", &self.error)
+            .finish_non_exhaustive()
+    }
+}
+
 impl From<Ending> for Error {
     fn from(ending: Ending) -> Self {
         ending.error
@@ -94,6 +103,8 @@ impl From<Ending> for Error {
 #[derive(Default)]
 pub(crate) struct Status {
     pub(crate) stage: Stage,
+    /// The last that was found for calling the peer.
+    pub(crate) route: Option<Route>,
     pub(crate) peer: Option<PeerTerms>,
     pub(crate) rejection: Option<PrivateData>,
     /// Why the connection is ending. From then on the worker is not queued again.
@@ -101,7 +112,7 @@ pub(crate) struct Status {
     /// This side has asked for the end, though perhaps not first.
     pub(crate) has_hung_up: bool,
     pub(crate) torn_down: bool,
-    pub(crate) timer_has_fired: bool,
+    pub(crate) alarm_has_rung: bool,
     /// The operations whose handles were dropped. Has room for all.
     pub(crate) disowned: Table<usize>,
 }

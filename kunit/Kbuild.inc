@@ -36,6 +36,8 @@ targets += rdma_strict_shims.rs
 
 $(eval $(call rust_module,nvme_target,samples/nvme_target/rdma_nvme_target))
 $(eval $(call rust_module,upper,samples/upper/rdma_upper))
+$(eval $(call rust_module,template_client,samples/template/rdma_template_client))
+$(eval $(call rust_module,template_server,samples/template/rdma_template_server))
 
 ifndef compat_without_suites
 $(eval $(call rust_module,frwr_peer,kunit/modules/peer))

@@ -18,7 +18,7 @@ use core::{iter, ops::RangeInclusive, ptr};
 use kernel::{
     rbtree::{RBTree, RBTreeNode, RBTreeNodeReservation},
     sync::{new_mutex, Arc, ArcBorrow, Mutex, MutexGuard},
-    time::{msecs_to_jiffies, Jiffies},
+    time::{msecs_to_jiffies, Delta, Jiffies},
     workqueue::{self, impl_has_delayed_work, new_delayed_work, DelayedWork, Work, WorkItem},
 };
 
@@ -216,6 +216,11 @@ static REGISTRY: AtLoad<usize> = AtLoad::new(0);
 fn registry() -> ArcBorrow<'static, PoolRegistry> {
     // SAFETY: The module holds a `RegistryGuard` of that `Arc` for as long as it can be called.
     unsafe { ArcBorrow::from_raw(ptr::with_exposed_provenance(REGISTRY.get())) }
+}
+
+/// How long an MR must be idle before it is freed.
+pub(crate) fn idle_time() -> Delta {
+    Delta::from_millis(registry().period as i64 * 1000 / i64::from(bindings::HZ))
 }
 
 /// Keeps the registry. Dropping it sleeps.

@@ -7,6 +7,7 @@ use core::{
     net::{Ipv4Addr, SocketAddr, SocketAddrV6},
     ptr::NonNull,
 };
+use kernel::fmt;
 
 /// A network namespace, which this keeps alive. No method sleeps.
 ///
@@ -48,6 +49,13 @@ impl Namespace {
     pub(crate) fn binds_v6_only(&self) -> bool {
         // SAFETY: By the type invariant, the namespace is alive.
         unsafe { bindings::rs_shim_net_binds_v6_only(self.as_raw()) }
+    }
+}
+
+impl fmt::Debug for Namespace {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Its address would show the kernel's layout.
+        out.debug_struct("Namespace").finish_non_exhaustive()
     }
 }
 

@@ -189,9 +189,9 @@ void rs_shim_memalloc_noio_restore(unsigned int flags)
 	memalloc_noio_restore(flags);
 }
 
-struct workqueue_struct *rs_shim_alloc_workqueue(void)
+struct workqueue_struct *rs_shim_alloc_workqueue(const char *name)
 {
-	return alloc_workqueue("rdma_rw_rs", WQ_UNBOUND | WQ_MEM_RECLAIM, 0);
+	return alloc_workqueue("%s", WQ_UNBOUND | WQ_MEM_RECLAIM, 0, name);
 }
 
 void rs_shim_module_get(void)

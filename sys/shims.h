@@ -64,7 +64,7 @@ void rs_shim_sleeper_leave(struct rs_sleeper *sleeper);
 
 unsigned int rs_shim_memalloc_noio_save(void);
 void rs_shim_memalloc_noio_restore(unsigned int flags);
-struct workqueue_struct *rs_shim_alloc_workqueue(void);
+struct workqueue_struct *rs_shim_alloc_workqueue(const char *name);
 void rs_shim_module_get(void);
 void rs_shim_module_put(void);
 

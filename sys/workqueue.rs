@@ -19,9 +19,9 @@ unsafe impl Send for Workqueue {}
 unsafe impl Sync for Workqueue {}
 
 impl Workqueue {
-    pub(crate) fn new() -> Result<Self> {
-        // SAFETY: No requirements.
-        let raw = unsafe { bindings::rs_shim_alloc_workqueue() };
+    pub(crate) fn new(name: &CStr) -> Result<Self> {
+        // SAFETY: The name is a C string, which the queue copies.
+        let raw = unsafe { bindings::rs_shim_alloc_workqueue(name.as_char_ptr()) };
         NonNull::new(raw).map(Self).ok_or(ENOMEM)
     }
 

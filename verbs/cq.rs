@@ -24,10 +24,12 @@ pub(crate) enum Tag {
     Unsignalled,
     Last,
     Receive,
+    /// The READ that confirms the delivery of all before it.
+    Confirmation,
 }
 
 /// Each index has an `ib_cqe` for each of these, in this order.
-const TAGS: [Tag; 3] = [Tag::Unsignalled, Tag::Last, Tag::Receive];
+const TAGS: [Tag; 4] = [Tag::Unsignalled, Tag::Last, Tag::Receive, Tag::Confirmation];
 
 #[derive(Clone, Copy)]
 pub(crate) struct Completion {
@@ -51,9 +53,13 @@ pub(crate) struct Arrival {
 
 pub(crate) const FLUSHED: Error = ECONNRESET;
 
+#[inline]
 fn to_status(status: bindings::ib_wc_status) -> Result {
+    if status == bindings::IB_WC_SUCCESS {
+        return Ok(());
+    }
+    crate::sys::cold();
     Err(match status {
-        bindings::IB_WC_SUCCESS => return Ok(()),
         bindings::IB_WC_WR_FLUSH_ERR => FLUSHED,
         bindings::IB_WC_REM_ACCESS_ERR => EACCES,
         bindings::IB_WC_REM_INV_REQ_ERR | bindings::IB_WC_REM_OP_ERR => EREMOTEIO,

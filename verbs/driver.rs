@@ -15,6 +15,8 @@ pub enum Transport {
     Roce,
     /// iWARP.
     Iwarp,
+    /// The connection has not found its device yet.
+    Unknown,
 }
 
 /// Who moves a device's bytes.

@@ -118,6 +118,7 @@ pub(crate) struct MessageBuffer {
     device: Option<NonNull<ib_device>>,
     address: u64,
     direction: bindings::dma_data_direction,
+    needs_sync: bool,
 }
 
 // SAFETY: Any thread may use a device.
@@ -134,7 +135,7 @@ impl MessageBuffer {
         let mut bytes = KVec::<u8>::with_capacity(size, GFP_KERNEL | __GFP_ZERO | __GFP_NOWARN)?;
         // SAFETY: That many bytes were allocated, and zeroed.
         unsafe { bytes.inc_len(size) };
-        let (device, direction) = (device.as_raw(), direction.as_raw());
+        let (dma, device, direction) = (device.dma(), device.as_raw(), direction.as_raw());
         let start = bytes.as_mut_ptr().cast();
         // SAFETY: The bytes are from kmalloc, and the CPU touches them only between two syncs.
         to_result(unsafe {
@@ -146,6 +147,8 @@ impl MessageBuffer {
             device: NonNull::new(device),
             address,
             direction,
+            // Only now, since a device starts to need syncs at its first bounce.
+            needs_sync: dma.is_some_and(|dma| dma.may_need_sync()),
         })
     }
 
@@ -172,7 +175,7 @@ impl MessageBuffer {
     /// # Safety
     ///
     /// No request that names the buffer may be posted.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn write(&mut self, message: &[u8]) -> (u64, u32) {
         let len = message.len().min(self.capacity());
         self.sync(len, SyncFor::Cpu);
@@ -182,7 +185,11 @@ impl MessageBuffer {
     }
 
     /// Shows one side what the other has written to the first `len` bytes.
+    #[inline]
     pub(crate) fn sync(&mut self, len: usize, to: SyncFor) {
+        if !self.needs_sync {
+            return;
+        }
         if let (Some(device), len @ 1..) = (self.device, len.min(self.capacity())) {
             let (device, address, cpu) = (device.as_ptr(), self.address, to == SyncFor::Cpu);
             // SAFETY: By the type invariant, the range is mapped.

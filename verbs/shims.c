@@ -18,14 +18,6 @@ __be32 rs_shim_sa_path_get_dlid(struct sa_path_rec *rec)
 	return sa_path_get_dlid(rec);
 }
 
-int rs_shim_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr)
-{
-	int ret = ib_post_recv(qp, wr, NULL);
-
-	/* Some drivers return a positive errno. */
-	return -abs(ret);
-}
-
 int rs_shim_ib_dma_map_single(struct ib_device *dev, void *bytes, size_t size,
 			      enum dma_data_direction dir, u64 *addr)
 {

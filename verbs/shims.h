@@ -10,7 +10,6 @@ struct rdma_cm_id *rs_shim_rdma_create_id(struct net *net, rdma_cm_event_handler
 					  void *context);
 __be32 rs_shim_sa_path_get_slid(struct sa_path_rec *rec);
 __be32 rs_shim_sa_path_get_dlid(struct sa_path_rec *rec);
-int rs_shim_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr);
 int rs_shim_ib_dma_map_single(struct ib_device *dev, void *bytes, size_t size,
 			      enum dma_data_direction dir, u64 *addr);
 void rs_shim_ib_dma_unmap_single(struct ib_device *dev, u64 addr, size_t size,

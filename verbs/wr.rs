@@ -9,7 +9,6 @@ use crate::{
     sys::alloc::Table,
 };
 use core::ptr;
-use kernel::error::to_result;
 
 /// A work request with every field set. It has no `ib_cqe`, so ib_core passes over it if it is
 /// flushed.
@@ -95,6 +94,15 @@ pub(crate) fn end_chain(last: &mut ib_send_wr, cqe: *mut ib_cqe, next: *mut ib_s
     set_cqe(last, ptr::null_mut());
 }
 
+#[inline]
+fn post_result(status: c_int) -> Result {
+    match status {
+        0 => Ok(()),
+        // Some drivers return a positive errno.
+        _ => Err(Error::from_errno(status.wrapping_abs().wrapping_neg())),
+    }
+}
+
 /// A post that the device refused.
 pub(crate) struct Refusal {
     pub(crate) error: Error,
@@ -120,12 +128,8 @@ impl Qp {
             Some(post_send) => unsafe { post_send(self.as_raw(), first, &mut first_rejected) },
             None => EOPNOTSUPP.to_errno(),
         };
-        if status == 0 {
-            return Ok(());
-        }
-        Err(Refusal {
-            // Some drivers return a positive errno.
-            error: Error::from_errno(status.wrapping_abs().wrapping_neg()),
+        post_result(status).map_err(|error| Refusal {
+            error,
             first_rejected,
         })
     }
@@ -244,15 +248,48 @@ pub(crate) unsafe fn post_chain(qp: &Qp, first: *mut ib_send_wr, on_error: *mut 
     })
 }
 
+/// Posts a Send of one SGE, by itself.
+///
+/// # Safety
+///
+/// The memory of `sge` must stay mapped and untouched until the device is done with it.
+#[inline]
+pub(crate) unsafe fn post_message(qp: &Qp, mut sge: ib_sge, cqe: *mut ib_cqe) -> Result {
+    let mut request = unsignalled(bindings::IB_WR_SEND);
+    (request.sg_list, request.num_sge) = (&raw mut sge, 1);
+    signal(&mut request, cqe);
+    // SAFETY: The request is valid, and the caller vouches for what it names.
+    unsafe { qp.post_send(&request) }.map_err(|refusal| refusal.error)
+}
+
+/// Posts a READ of no bytes, on iWARP. The peer checks no key for it, and answers only once it has
+/// delivered all earlier messages (RFC 5040).
+pub(crate) fn post_empty_read(qp: &Qp, cqe: *mut ib_cqe) -> Result {
+    // siw and erdma insist on one SGE. Key 0 is special to some adapters.
+    let mut sge = ib_sge {
+        addr: 0,
+        length: 0,
+        lkey: 1,
+    };
+    let mut request = rdma(Direction::Read, (0, 1), &mut sge, 1);
+    signal(&mut request.wr, cqe);
+    // SAFETY: The request is valid, and names no memory.
+    unsafe { qp.post_send((&raw const request).cast()) }.map_err(|refusal| refusal.error)
+}
+
 /// # Safety
 ///
 /// The memory of `sges` must stay mapped and untouched until the device is done with it.
+#[inline]
 pub(crate) unsafe fn post_receive(qp: &Qp, sges: &mut [ib_sge], cqe: *mut ib_cqe) -> Result {
     // SAFETY: The structure holds only integers and raw pointers.
     let mut request: bindings::ib_recv_wr = unsafe { core::mem::zeroed() };
     (request.sg_list, request.num_sge) = (sges.as_mut_ptr(), sges.len() as c_int);
     // SAFETY: The members of the union are a pointer and an integer that is at least as large.
     *unsafe { request.__bindgen_anon_1.wr_cqe.as_mut() } = cqe;
+    // SAFETY: A registered device's operations are constant.
+    let post = unsafe { (*qp.device().as_raw()).ops.post_recv }.ok_or(EOPNOTSUPP)?;
+    let mut rejected = ptr::null();
     // SAFETY: The request is valid, and the caller vouches for what it names.
-    to_result(unsafe { bindings::rs_shim_ib_post_recv(qp.as_raw(), &request) })
+    post_result(unsafe { post(qp.as_raw(), &request, &mut rejected) })
 }

@@ -5,12 +5,13 @@
 use crate::{
     conn::{
         batch::{Access, Region, Submission},
-        buffer::{Buffer, Failure},
-        cm::endpoint::{Endpoint, Path},
+        buffer::{Buffer, Failure, Frozen},
+        cm::endpoint::Endpoint,
         config::{Config, Limits},
-        engine::{Ended, Engine, Holder, Message, PoolKind, Usage},
+        engine::{Close, Ended, Engine, Exposure, Holder, Message, PoolKind, Usage},
         handles::{Pending, Registration},
-        inner::{CloseOnDrop, Inner},
+        inner::{CloseOnDrop, EngineGuard, Inner},
+        route::{Path, Route},
         status::{Ending, Stage},
         wait::Deadline,
     },
@@ -18,20 +19,17 @@ use crate::{
     verbs::Direction,
 };
 use core::net::SocketAddr;
-use kernel::{sync::Arc, time::Delta};
+use kernel::{fmt, sync::Arc, time::Delta};
 
 impl Endpoint {
     /// Creates the queues and the pools, and then sends the request or accepts the peer's. Sleeps.
     ///
-    /// Fails with `EINVAL` for a `config` that makes no sense, with `E2BIG` for one beyond the
-    /// [`Limits`], with `EMSGSIZE` for too much private data, and with `EOPNOTSUPP` for one that
-    /// needs MRs which the device does not have.
-    pub fn connect(self, config: &Config<'_>) -> Result<Connecting> {
-        let (endpoint, ()) = self.start(config, false, |_| Ok(()))?;
+    /// Fails as [`Config::check`] does, and then names the field in the kernel's log.
+    pub fn connect(mut self, config: &Config<'_>) -> Result<Connecting> {
+        self.start(config, false, |_| Ok(()))?;
         Ok(Connecting(Connection {
-            owner: endpoint.owner,
-            limits: endpoint.limits,
-            path: endpoint.path,
+            owner: self.owner,
+            route: self.route,
             private_data: KVec::new(),
             max_transfer: config.max_transfer,
         }))
@@ -39,6 +37,7 @@ impl Endpoint {
 }
 
 /// A connection that waits for the peer's answer.
+#[derive(Debug)]
 #[must_use = "dropping this ends the connection"]
 pub struct Connecting(Connection);
 
@@ -69,8 +68,7 @@ impl Connecting {
 /// send the first message.
 pub struct Connection {
     owner: CloseOnDrop,
-    limits: Limits,
-    path: Path,
+    route: Route,
     /// Not inline, since each move of a connection takes its size in stack.
     private_data: KVec<u8>,
     max_transfer: usize,
@@ -90,12 +88,12 @@ impl Connection {
 
     /// The addresses and the transport. Does not sleep.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.route.path
     }
 
     /// What the device allows. Does not sleep.
     pub fn limits(&self) -> &Limits {
-        &self.limits
+        &self.route.limits
     }
 
     /// What the peer sent while connecting, perhaps padded with zeroes. Does not sleep.
@@ -107,71 +105,55 @@ impl Connection {
     ///
     /// This waits only for room in the send queue; [`Self::flush`] waits for the message.
     pub fn send(&self, message: &[u8], timeout: Delta) -> Result {
-        self.post_message(message, None, timeout)
+        let mut engine = self.inner().engine();
+        if engine.lines[PoolKind::Transfers as usize].is_empty() {
+            if let Some(sent) = engine.send_at_once(message, Holder::Nobody) {
+                return sent;
+            }
+        }
+        self.post_message(engine, message, None, timeout)
     }
 
     /// Like [`Self::send`], and invalidates one of the peer's keys as the message arrives.
     pub fn send_and_invalidate(&self, message: &[u8], key: u32, timeout: Delta) -> Result {
-        self.post_message(message, Some(key), timeout)
+        self.post_message(self.inner().engine(), message, Some(key), timeout)
     }
 
-    fn post_message(&self, message: &[u8], invalidate: Option<u32>, timeout: Delta) -> Result {
+    #[inline(never)]
+    fn post_message(
+        &self,
+        engine: EngineGuard<'_>,
+        message: &[u8],
+        invalidate: Option<u32>,
+        timeout: Delta,
+    ) -> Result {
         let mut submission = Submission {
             message: Some(message),
             invalidate,
             ..Submission::default()
         };
         let post = |engine: &mut Engine, turn| engine.submit(&mut submission, Holder::Nobody, turn);
-        self.with_room(PoolKind::Transfers, timeout, post).map(drop)
-    }
-
-    /// Repeats `attempt` until it finds room, behind the threads that came earlier. It learns
-    /// whether it is this thread's turn. Fails with `EAGAIN` when the time is up.
-    fn with_room<T>(
-        &self,
-        pool: PoolKind,
-        timeout: Delta,
-        mut attempt: impl FnMut(&mut Engine, bool) -> Result<Option<T>>,
-    ) -> Result<T> {
-        let (mut engine, line) = (self.inner().engine(), pool as usize);
-        let mut is_first = engine.lines[line].is_empty();
-        let mut deadline = None;
-        let result = loop {
-            if let Some(result) = attempt(&mut engine, is_first).transpose() {
-                break result;
-            }
-            deadline.get_or_insert_with(|| Deadline::after(timeout));
-            match engine.wait(|engine| engine.lines[line].place(is_first), deadline) {
-                Ok(()) => is_first = engine.lines[line].first.count == 0,
-                Err(error) => break Err(if error == ETIMEDOUT { EAGAIN } else { error }),
-            }
-        };
-        if deadline.is_some() && engine.lines[line].first.count == 0 {
-            engine.lines[line].others.wake_one();
-        }
-        result
+        with_room(engine, PoolKind::Transfers, timeout, post).map(drop)
     }
 
     /// Waits for the next message, or fails with `ETIMEDOUT`.
     ///
     /// Messages that arrived before the connection ended still come out, and then `ENOTCONN`.
     pub fn receive(&self, timeout: Delta) -> Result<Message> {
-        let (deadline, mut engine) = (Some(Deadline::after(timeout)), self.inner().engine());
-        let error = loop {
-            let waited = match engine.receive() {
-                Ok(Some(message)) => return Ok(message),
-                Ok(None) => engine.wait(|engine| &mut engine.receivers, deadline),
-                Err(error) => Err(error),
-            };
-            if let Err(error) = waited {
-                break error;
-            }
-        };
-        // This thread may have had a wake-up that it makes no use of.
-        if error != ETIMEDOUT {
-            engine.receivers.wake_one();
+        let (mut message, mut engine) = (Message::empty(), self.inner().engine());
+        let mut received = Ok(());
+        if engine.has_message() != Ok(true) {
+            received = await_message(&mut engine, Deadline::after(timeout));
         }
-        Err(error)
+        if let Err(error) = received.and_then(|()| engine.receive(&mut message)) {
+            // This thread may have had a wake-up that it makes no use of.
+            if error != ETIMEDOUT {
+                engine.receivers.wake_one();
+            }
+            return Err(error);
+        }
+        drop(engine);
+        Ok(message)
     }
 
     /// Starts to READ all of `region` into a new buffer.
@@ -222,7 +204,7 @@ impl Connection {
             ..Submission::default()
         };
         let post = |engine: &mut Engine, turn| engine.submit(&mut submission, Holder::Handle, turn);
-        let started = self.with_room(PoolKind::Transfers, timeout, post);
+        let started = with_room(self.inner().engine(), PoolKind::Transfers, timeout, post);
         let buffer = submission.buffer;
         let pending = started.map(|index| Pending::new(self.inner(), index));
         pending.map_err(|error| Failure { error, buffer })
@@ -237,11 +219,31 @@ impl Connection {
         access: Access,
         timeout: Delta,
     ) -> Result<Registration, Failure> {
-        let step = |engine: &mut Engine, in_turn| engine.register(&mut buffer, access, in_turn);
-        match self.with_room(PoolKind::Registrations, timeout, step) {
+        let step = |engine: &mut Engine, in_turn| {
+            engine.register(Exposure::Owned(&mut buffer, access), in_turn)
+        };
+        match with_room(
+            self.inner().engine(),
+            PoolKind::Registrations,
+            timeout,
+            step,
+        ) {
             Ok(started) => Ok(Registration::new(self.inner(), started)),
             Err(error) => Err(Failure { error, buffer }),
         }
+    }
+
+    /// Like [`Self::register`] with [`Access::Read`], for bytes that any number of registrations
+    /// and connections share. Nothing is copied, and the buffer that comes back is empty.
+    pub fn register_frozen(&self, bytes: &Frozen, timeout: Delta) -> Result<Registration> {
+        let step = |engine: &mut Engine, in_turn| engine.register(Exposure::Shared(bytes), in_turn);
+        let started = with_room(
+            self.inner().engine(),
+            PoolKind::Registrations,
+            timeout,
+            step,
+        )?;
+        Ok(Registration::new(self.inner(), started))
     }
 
     /// Waits until no message or transfer is in flight. Fails with `ENOTCONN` if one was cut off.
@@ -255,7 +257,23 @@ impl Connection {
             .ok_or(ENOTCONN)
     }
 
-    /// Starts to end the connection, with `ESHUTDOWN` as its error. Does not sleep.
+    /// Ends the connection once the peer has every message and WRITE that was posted, and waits
+    /// for that. Nothing more can be posted meanwhile.
+    ///
+    /// If their delivery is not certain, this fails with the connection's error: `ETIMEDOUT` if the
+    /// time ran out. After `EINTR` the close goes on.
+    pub fn close(&self, timeout: Delta) -> Result {
+        self.inner().close(timeout);
+        // The connection keeps the time-out, and teardown follows it.
+        self.wait_closed(Delta::from_nanos(i64::MAX))?;
+        let is_delivered = self.inner().engine().close == Close::Delivered;
+        is_delivered
+            .then_some(())
+            .ok_or_else(|| self.error().unwrap_or(ENOTCONN))
+    }
+
+    /// Starts to end the connection, with `ESHUTDOWN` as its error. What is in flight may be lost.
+    /// Does not sleep.
     pub fn disconnect(&self) {
         self.inner().hang_up();
     }
@@ -274,4 +292,48 @@ impl Connection {
     pub fn usage(&self) -> Usage {
         self.inner().engine().usage
     }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Connection")
+            .field("path", self.path())
+            .field("error", &self.error())
+            .finish_non_exhaustive()
+    }
+}
+
+#[inline(never)]
+fn await_message(engine: &mut EngineGuard<'_>, deadline: Deadline) -> Result {
+    while !engine.has_message()? {
+        engine.wait(|engine| &mut engine.receivers, Some(deadline))?;
+    }
+    Ok(())
+}
+
+/// Repeats `attempt` until it finds room, behind the threads that came earlier. It learns
+/// whether it is this thread's turn. Fails with `EAGAIN` when the time is up.
+fn with_room<T>(
+    mut engine: EngineGuard<'_>,
+    pool: PoolKind,
+    timeout: Delta,
+    mut attempt: impl FnMut(&mut Engine, bool) -> Result<Option<T>>,
+) -> Result<T> {
+    let line = pool as usize;
+    let mut is_first = engine.lines[line].is_empty();
+    let mut deadline = None;
+    let result = loop {
+        if let Some(result) = attempt(&mut engine, is_first).transpose() {
+            break result;
+        }
+        deadline.get_or_insert_with(|| Deadline::after(timeout));
+        match engine.wait(|engine| engine.lines[line].place(is_first), deadline) {
+            Ok(()) => is_first = engine.lines[line].first.count == 0,
+            Err(error) => break Err(if error == ETIMEDOUT { EAGAIN } else { error }),
+        }
+    };
+    if deadline.is_some() && engine.lines[line].first.count == 0 {
+        engine.lines[line].others.wake_one();
+    }
+    result
 }

@@ -13,12 +13,13 @@ use crate::{
     sys::{module::ModulePin, net::Namespace},
 };
 use core::net::SocketAddr;
-use kernel::{sync::Arc, time::Delta};
+use kernel::{fmt, sync::Arc, time::Delta};
 
 /// An address at which peers can connect.
 ///
 /// Up to 128 requests wait for [`Self::next`]; one more rejects the oldest. Dropping the listener
-/// does not sleep, and frees the address a little later. Connections live on.
+/// does not sleep, and frees the address a little later. Connections live on. After a bond's
+/// failover it listens again by itself.
 pub struct Listener {
     acceptor: Arc<Acceptor>,
     address: SocketAddr,
@@ -80,6 +81,14 @@ impl Listener {
     /// Like dropping, but the address is free when this returns. Sleeps.
     pub fn close(self) {
         self.acceptor.release_address();
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Listener")
+            .field("address", &self.address)
+            .finish_non_exhaustive()
     }
 }
 

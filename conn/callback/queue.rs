@@ -5,12 +5,12 @@
 use crate::{
     conn::{
         batch::{Access, Batch},
-        buffer::{Buffer, Failure},
-        cm::endpoint::{Endpoint, Path},
+        buffer::{Buffer, Failure, Frozen},
         config::Limits,
-        engine::{Event, Holder, Received, Usage},
+        engine::{Event, Exposure, Holder, Received, Usage},
         handles::Registration,
         inner::Inner,
+        route::{Path, Route},
         status::Ending,
     },
     prelude::*,
@@ -18,17 +18,20 @@ use crate::{
 };
 use core::mem;
 use kernel::{
-    sync::{new_mutex, Arc, Mutex},
+    fmt,
+    sync::{new_mutex, Arc, Mutex, SetOnce},
     time::Delta,
 };
 
 /// One connection's share of a protocol.
 ///
-/// Its methods run one at a time, on workqueues and under no lock of the library's. They may sleep,
-/// but the connection's other events wait meanwhile, so they must not wait for one of those.
+/// Its methods run one at a time, on workqueues and under no lock of the library's. All may sleep.
+/// Meanwhile the connection's other events wait, and so do its teardown, the removal of its device
+/// and the unloading of its module. So they must not wait for one of those.
 ///
 /// The order is [`Self::established`], then any number of the next four, then [`Self::closed`].
-/// A connection that never comes about gets only the last. After that the value is dropped.
+/// Only [`Self::timer`] can come earlier, and a connection that never comes about gets just that
+/// and the last. After that the value is dropped.
 ///
 /// No kind of event holds off another: a timer that is due waits only for the events that came
 /// before it. After [`Queue::disconnect`], only [`Self::done`] and [`Self::closed`] are called.
@@ -49,14 +52,17 @@ pub trait Protocol: Send + Sized + 'static {
     /// There is more room than when the queue last said `EAGAIN`, though perhaps still too little.
     fn ready(&mut self, _queue: &Queue<Self::Op>) {}
 
-    /// The time of [`Queue::set_timer`] has come.
+    /// The time of [`Queue::set_timer`] has come. Before [`Self::established`] too, so that
+    /// [`Queue::disconnect`] can end an attempt which takes too long.
     fn timer(&mut self, _queue: &Queue<Self::Op>) {}
 
-    /// The connection has ended, and holds nothing of the device's.
+    /// The connection has ended or never began, and holds nothing of the device's. A client can
+    /// try again from here, with [`Client::start`](crate::conn::Client::start).
     fn closed(&mut self, _queue: &Queue<Self::Op>, _ending: &Ending) {}
 }
 
 /// An operation that did not start, with all that it was given. `?` keeps only the error.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Refused<Op, Memory = Buffer> {
     /// After `EAGAIN`, [`Protocol::ready`] says when to try again.
@@ -113,8 +119,9 @@ impl<Op> OpTable<Op> {
 #[pin_data]
 struct QueueState<Op> {
     inner: Arc<Inner>,
-    limits: Limits,
-    path: Path,
+    /// What was known at the start, and what the side that connects has found in the end.
+    first_route: Route,
+    last_route: SetOnce<Route>,
     #[pin]
     ops: Mutex<OpTable<Op>>,
 }
@@ -133,11 +140,11 @@ impl<Op> Clone for Queue<Op> {
 }
 
 impl<Op> Queue<Op> {
-    pub(crate) fn new(endpoint: &Endpoint) -> Result<Self> {
+    pub(crate) fn new(inner: &Arc<Inner>, route: &Route) -> Result<Self> {
         let init = pin_init!(QueueState::<Op> {
-            inner: endpoint.owner.inner.clone(),
-            limits: endpoint.limits,
-            path: endpoint.path.clone(),
+            inner: inner.clone(),
+            first_route: route.clone(),
+            last_route: SetOnce::new(),
             ops <- new_mutex!(OpTable {
                 places: Table::new(),
                 free: None,
@@ -147,6 +154,9 @@ impl<Op> Queue<Op> {
     }
 
     pub(crate) fn call<P: Protocol<Op = Op>>(&self, protocol: &mut P, event: Event<'_>) {
+        if let Event::Established(_) | Event::Closed(_) = event {
+            self.settle_route();
+        }
         match event {
             Event::Established(private_data) => protocol.established(self, private_data),
             Event::Received(message) => protocol.received(self, message),
@@ -157,6 +167,17 @@ impl<Op> Queue<Op> {
             Event::Timer => protocol.timer(self),
             Event::Closed(ending) => protocol.closed(self, ending),
         }
+    }
+
+    fn settle_route(&self) {
+        let found = self.0.inner.status.lock().route.take();
+        if let Some(route) = found {
+            self.0.last_route.populate(route);
+        }
+    }
+
+    fn route(&self) -> &Route {
+        self.0.last_route.as_ref().unwrap_or(&self.0.first_route)
     }
 
     /// For the number of an operation that has ended or was refused.
@@ -181,12 +202,14 @@ impl<Op> Queue<Op> {
 
     /// Gives `buffer` new keys, which become valid just ahead of the next message that is sent.
     pub fn register(&self, mut buffer: Buffer, access: Access) -> Result<Registration, Failure> {
-        let mut engine = self.0.inner.engine();
-        let started = engine.register(&mut buffer, access, true);
-        match started.and_then(|started| started.ok_or_else(|| engine.want_room())) {
-            Ok(started) => Ok(Registration::new(&self.0.inner, started)),
-            Err(error) => Err(Failure { error, buffer }),
-        }
+        let registered = register(&self.0.inner, Exposure::Owned(&mut buffer, access));
+        registered.map_err(|error| Failure { error, buffer })
+    }
+
+    /// Like [`Self::register`] with [`Access::Read`], for bytes that any number of registrations
+    /// and connections share. Nothing is copied, and the buffer that comes back is empty.
+    pub fn register_frozen(&self, bytes: &Frozen) -> Result<Registration> {
+        register(&self.0.inner, Exposure::Shared(bytes))
     }
 
     /// Ends a registration. Unless it is refused, [`Protocol::done`] follows
@@ -207,7 +230,17 @@ impl<Op> Queue<Op> {
         self.0.inner.set_timer(after.into());
     }
 
-    /// Starts to end the connection, with `ESHUTDOWN` as its error. Does not sleep.
+    /// Ends the connection once the peer has every message and WRITE that was posted. Nothing more
+    /// can be posted, and the callbacks go on meanwhile.
+    ///
+    /// [`Protocol::closed`] then has `ESHUTDOWN`, unless this side cuts the wait short. With any
+    /// other error, such as `ETIMEDOUT` after `timeout`, their delivery is not certain.
+    pub fn close(&self, timeout: Delta) {
+        self.0.inner.close(timeout);
+    }
+
+    /// Starts to end the connection, with `ESHUTDOWN` as its error. What is in flight may be lost.
+    /// Does not sleep.
     ///
     /// From then on the protocol gets only `done` and `closed`, even if messages are waiting. A
     /// callback that another thread has begun to make still runs.
@@ -221,17 +254,39 @@ impl<Op> Queue<Op> {
     }
 
     /// What the device allows. Does not sleep.
+    ///
+    /// After [`Client::start`](crate::conn::Client::start) all is zero until `established` or `closed`.
     pub fn limits(&self) -> &Limits {
-        &self.0.limits
+        &self.route().limits
     }
 
     /// The addresses and the transport. Does not sleep.
+    ///
+    /// The side that connects is sure of its own address and the transport only in `established`.
     pub fn path(&self) -> &Path {
-        &self.0.path
+        &self.route().path
     }
 
     /// The counters so far.
     pub fn usage(&self) -> Usage {
         self.0.inner.engine().usage
     }
+}
+
+impl<Op> fmt::Debug for Queue<Op> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Queue")
+            .field("path", self.path())
+            .field("error", &self.error())
+            .finish_non_exhaustive()
+    }
+}
+
+fn register(inner: &Arc<Inner>, memory: Exposure<'_>) -> Result<Registration> {
+    let mut engine = inner.engine();
+    let started = engine.register(memory, true)?;
+    Ok(Registration::new(
+        inner,
+        started.ok_or_else(|| engine.want_room())?,
+    ))
 }

@@ -131,8 +131,8 @@ impl Keys {
         for index in (0..self.keys.len()).rev() {
             let is_retired = self.keys[index].needs_invalidation;
             if let Some(Ok(key)) = is_retired.then(|| self.keys.remove(index)) {
-                // SAFETY: The lease was ours, and both pools are of one QP.
-                drop(unsafe { MrLease::from_raw(qp.retired(), key.mr.into_raw()) });
+                // SAFETY: The keys were loaded from this QP's pool.
+                unsafe { qp.retire(key.mr) };
             }
         }
         before - self.len()

@@ -43,7 +43,7 @@ pub(crate) struct Resources {
     /// Counts a connection's Sends from one.
     pub(crate) send: Option<u64>,
     message: Option<MessageBuffer>,
-    /// Keeps the transfer's sources and the payload immutable.
+    /// A transfer's sources, a payload, or the bytes of a registration.
     sources: Table<Frozen>,
 }
 
@@ -69,7 +69,7 @@ impl Resources {
             None => 0,
         };
         for source in Iterator::chain(submission.sources.iter(), submission.payload) {
-            self.sources.push(source.clone(), GFP_KERNEL)?;
+            self.hold(source)?;
         }
         let (pd, device, direction) = (&qp.domain.pd, qp.as_qp().device(), Direction::Write);
         if let Some(bytes @ [_, ..]) = submission.message {
@@ -94,6 +94,12 @@ impl Resources {
             }
         }
         Ok(wrs)
+    }
+
+    /// Keeps `source` allocated and immutable until the operation has ended.
+    #[inline]
+    pub(crate) fn hold(&mut self, source: &Frozen) -> Result {
+        Ok(self.sources.push(source.clone(), GFP_KERNEL)?)
     }
 
     /// # Safety
@@ -153,6 +159,8 @@ pub(crate) enum Holder {
 struct Operation {
     resources: Resources,
     running: bool,
+    /// While it is a Send of copied bytes and nothing else, and has not failed.
+    is_plain_message: bool,
     buffer: Buffer,
     /// The send queue entries that it holds.
     wrs: u32,
@@ -239,6 +247,53 @@ impl Operations {
         Ok(index)
     }
 
+    /// Starts a Send of `bytes` alone, with the number `send`, if there is room and the next place
+    /// has mapped memory for them already. Returns its index, and the DMA range of the copy.
+    #[inline(always)]
+    pub(crate) fn start_message(
+        &mut self,
+        bytes: &[u8],
+        send: u64,
+        holder: Holder,
+    ) -> Option<(usize, (u64, u32))> {
+        let index = self.free.filter(|_| self.queue_used < self.queue_size)?;
+        let operation = &mut **self.table.get_mut(index)?;
+        let message = operation.resources.message.as_mut();
+        let message = message.filter(|message| bytes.len() <= message.capacity())?;
+        // SAFETY: The resources of a free place are idle, so the buffer is not posted.
+        let range = unsafe { message.write(bytes) };
+        self.free = operation.next.take();
+        self.queue_used += 1;
+        (operation.running, operation.is_plain_message) = (true, true);
+        (operation.wrs, operation.holder, operation.resources.send) = (1, holder, Some(send));
+        Some((index, range))
+    }
+
+    /// Ends the operation if it is from [`Self::start_message`], and returns the Send's number.
+    ///
+    /// # Safety
+    ///
+    /// The operation's last request must have succeeded.
+    #[inline(always)]
+    pub(crate) unsafe fn end_message(&mut self, index: usize) -> Option<u64> {
+        let operation = self.table.get_mut(index);
+        let operation = &mut **operation.filter(|operation| operation.is_plain_message)?;
+        // INVARIANT: It has nothing to release or to unmap.
+        (operation.running, operation.is_plain_message, operation.wrs) = (false, false, 0);
+        self.queue_used -= 1;
+        let send = operation.resources.send.take();
+        match operation.holder {
+            Holder::Nobody => operation.next = self.free.replace(index),
+            _ => self.hand_over(index),
+        }
+        send
+    }
+
+    /// Whether any operation was ever prepared.
+    pub(crate) fn was_used(&self) -> bool {
+        !self.table.is_empty()
+    }
+
     /// The resources of an operation that is running, and has not failed.
     pub(crate) fn resources(&mut self, index: usize) -> Option<&mut Resources> {
         let operation = self.table.get_mut(index)?;
@@ -259,7 +314,7 @@ impl Operations {
     pub(crate) fn fail(&mut self, index: usize, error: Error) {
         if let Some(operation) = self.table.get_mut(index) {
             if operation.running && matches!(operation.error, None | Some(FLUSHED)) {
-                operation.error = Some(error);
+                (operation.error, operation.is_plain_message) = (Some(error), false);
             }
         }
     }
@@ -348,66 +403,6 @@ impl Operations {
         Outcome {
             buffer: mem::take(&mut operation.buffer),
             status: operation.error.take().map_or(Ok(()), Err),
-        }
-    }
-}
-
-/// The size of a pool. Operations ask for more MRs, and the connection's worker allocates them.
-#[derive(Default)]
-pub(crate) struct PoolSize {
-    pub(crate) size: u32,
-    /// The size once the worker has caught up.
-    wanted: u32,
-    max: u32,
-    pub(crate) in_use: u32,
-    /// Why the pool last failed to grow, until an operation has been told.
-    failure: Option<Error>,
-}
-
-impl PoolSize {
-    pub(crate) fn new(size: u32, max: u32) -> Self {
-        Self {
-            size,
-            wanted: size,
-            max,
-            ..Self::default()
-        }
-    }
-
-    /// Asks for as many of `count` MRs as are missing and allowed. Fails with `E2BIG` if the pool
-    /// can never have that many.
-    pub(crate) fn request(&mut self, count: u32) -> Result {
-        if count > self.max {
-            return Err(E2BIG);
-        }
-        if count > self.free() {
-            self.failure.take().map_or(Ok(()), Err)?;
-            let needed = self.in_use.saturating_add(count);
-            self.wanted = needed.clamp(self.wanted, self.max);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn free(&self) -> u32 {
-        self.size.saturating_sub(self.in_use)
-    }
-
-    /// Takes note that `count` MRs will be destroyed instead of coming back, and are to be replaced.
-    pub(crate) fn retire(&mut self, count: u32) {
-        self.in_use -= count;
-        self.size -= count;
-    }
-
-    pub(crate) fn shortfall(&self) -> u32 {
-        self.wanted - self.size
-    }
-
-    /// Records an attempt to make up a shortfall of `count`.
-    pub(crate) fn record(&mut self, count: u32, result: Result) {
-        self.failure = result.err();
-        match result {
-            Ok(()) => self.size += count,
-            Err(_) => self.wanted = self.size,
         }
     }
 }

@@ -5,7 +5,7 @@
 use crate::{
     bindings,
     conn::config::{Config, Limits},
-    mr_pool::MrPool,
+    mr_pool::{MrLease, MrPool},
     prelude::*,
     verbs::{
         cm::CmId,
@@ -71,6 +71,7 @@ fn empty_list() -> impl PinInit<Opaque<bindings::list_head>> {
 
 impl OwnedQp {
     /// Creates everything but MRs. `handler` gets the completions, for `indices` of each tag.
+    /// `config` must have passed its check against `limits`.
     pub(crate) fn new(
         cm: &Arc<CmId>,
         handler: Arc<dyn CqHandler>,
@@ -81,7 +82,8 @@ impl OwnedQp {
         let (port, number) = cm.port()?;
         let (device, vector) = (port.device(), config.completion_vector);
         // Draining takes an entry of each queue.
-        let (sends, receives) = (config.check(&limits)? + 1, config.receives + 1);
+        let sends = config.send_queue + config.registration_entries() + 1;
+        let receives = config.receives + 1;
         // SAFETY: It goes into a `Domain`, which drops it before `cm`, and which the QP holds.
         let pd = unsafe { Pd::new(device)? };
         // SAFETY: It goes into the same `Domain`.
@@ -144,6 +146,23 @@ impl OwnedQp {
     pub(crate) fn retired(&self) -> MrPool<'_> {
         // SAFETY: The list is initialised and pinned, and used nowhere else.
         unsafe { MrPool::from_raw(self.as_qp(), self.retired_mrs.get()) }
+    }
+
+    /// Moves an MR that is not to be used again to [`Self::retired`].
+    ///
+    /// # Safety
+    ///
+    /// It must be on lease from a pool of this QP.
+    pub(crate) unsafe fn retire(&self, mr: MrLease<'_>) {
+        // SAFETY: The lease was the caller's, and both pools are of one QP.
+        drop(unsafe { MrLease::from_raw(self.retired(), mr.into_raw()) });
+    }
+
+    /// Retires up to `count` free MRs, and returns their number.
+    pub(crate) fn retire_free(&self, pool: PoolKind, count: u32) -> u32 {
+        let free = (0..count).map_while(|_| self.pool(pool).take());
+        // SAFETY: Each is from a pool of this QP.
+        free.map(|mr| unsafe { self.retire(mr) }).count() as u32
     }
 
     /// Sleeps.

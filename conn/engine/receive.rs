@@ -16,7 +16,10 @@ use crate::{
     },
 };
 use core::{mem, ops::Deref};
-use kernel::{page::PAGE_SIZE, sync::Arc};
+use kernel::{fmt, page::PAGE_SIZE, sync::Arc};
+
+/// The most bytes that a [`Message`] holds without an allocation: two NVMe commands.
+const SHORT_MESSAGE: usize = 128;
 
 /// # Invariants
 ///
@@ -84,6 +87,7 @@ impl ReceiveBuffer {
     }
 
     /// Shows the message, if one has arrived.
+    #[inline]
     pub(crate) fn open(&mut self) -> Option<Received<'_>> {
         let arrival = self.arrival?;
         let len = (arrival.len as usize).min(self.header_len);
@@ -115,7 +119,7 @@ impl ReceiveRing {
     ///
     /// # Safety
     ///
-    /// Call once. Even if this fails, the ring must be kept until the QP is destroyed.
+    /// The ring must be new or released, with no message. Even if this fails, it must be kept until the QP is destroyed.
     pub(crate) unsafe fn fill(&mut self, qp: &OwnedQp, config: &Config<'_>, spare: bool) -> Result {
         let allocate = || ReceiveBuffer::new(&qp.domain, config);
         self.spare = spare.then(allocate).transpose()?;
@@ -238,18 +242,39 @@ impl Received<'_> {
         Ok(payload)
     }
 
-    /// Copies the bytes and the payload.
-    pub(crate) fn into_message(mut self) -> Result<Message> {
-        let mut bytes =
-            KVec::with_capacity(self.len() + self.payload_len, GFP_KERNEL | __GFP_NOWARN)?;
-        bytes.extend_from_slice(&self, GFP_KERNEL)?;
+    /// Copies the bytes and the payload into a message that is still empty.
+    #[inline(always)]
+    pub(crate) fn copy_to(mut self, message: &mut Message) -> Result {
+        message.arrival = self.arrival;
+        match message.short.get_mut(..self.len()) {
+            Some(place) if self.payload_len == 0 => {
+                place.copy_from_slice(&self);
+                message.short_len = self.len();
+            }
+            _ => message.long = Some(self.copy_all()?),
+        }
+        Ok(())
+    }
+
+    fn copy_all(&mut self) -> Result<KVec<u8>> {
+        let (_no_io, len) = (NoIo::enter(), self.len() + self.payload_len);
+        let mut bytes = KVec::with_capacity(len, GFP_KERNEL | __GFP_NOWARN)?;
+        bytes.extend_from_slice(self, GFP_KERNEL)?;
         if self.payload_len > 0 {
             for chunk in self.take_payload()?.chunks() {
                 bytes.extend_from_slice(chunk, GFP_KERNEL)?;
             }
         }
-        let arrival = self.arrival;
-        Ok(Message { bytes, arrival })
+        Ok(bytes)
+    }
+}
+
+impl fmt::Debug for Received<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Received")
+            .field("len", &self.len)
+            .field("payload_len", &self.payload_len)
+            .finish_non_exhaustive()
     }
 }
 
@@ -270,11 +295,24 @@ impl Drop for Received<'_> {
 
 /// A copy of a received message, with its payload. It dereferences to its bytes.
 pub struct Message {
-    bytes: KVec<u8>,
+    short: [u8; SHORT_MESSAGE],
+    short_len: usize,
+    /// Has the bytes instead. Even an empty `KVec` would call the allocator when it is dropped.
+    long: Option<KVec<u8>>,
     arrival: Arrival,
 }
 
 impl Message {
+    #[inline]
+    pub(crate) fn empty() -> Self {
+        Self {
+            short: [0; SHORT_MESSAGE],
+            short_len: 0,
+            long: None,
+            arrival: Arrival::default(),
+        }
+    }
+
     /// The key of ours that the peer invalidated with this message.
     ///
     /// The connection has taken note, so this is only for checking the peer's protocol.
@@ -292,6 +330,17 @@ impl Deref for Message {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.bytes
+        match &self.long {
+            Some(bytes) => bytes,
+            None => self.short.get(..self.short_len).unwrap_or_default(),
+        }
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Message")
+            .field("len", &self.len())
+            .finish_non_exhaustive()
     }
 }

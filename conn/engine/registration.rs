@@ -6,7 +6,7 @@ use super::{operation::Holder, qp::PoolKind, transfer::MrCount, Engine};
 use crate::{
     conn::{
         batch::{Access, Region},
-        buffer::Buffer,
+        buffer::{Buffer, Frozen},
     },
     prelude::*,
     sys::alloc::NoIo,
@@ -14,22 +14,70 @@ use crate::{
 };
 use core::mem;
 
+/// What a registration shows to the peer. Shared bytes can only be read.
+pub(crate) enum Exposure<'a> {
+    Owned(&'a mut Buffer, Access),
+    Shared(&'a Frozen),
+}
+
 impl Engine {
-    /// Takes the buffer only if it returns the index of an operation.
+    /// Takes an owned buffer only if it returns the index of an operation.
     pub(crate) fn register(
         &mut self,
-        buffer: &mut Buffer,
-        access: Access,
+        memory: Exposure<'_>,
         in_turn: bool,
     ) -> Result<Option<(usize, KVec<Region>)>> {
+        let (index, regions) = match memory {
+            Exposure::Owned(buffer, access) => {
+                // SAFETY: The buffer goes into the operation below.
+                let loaded = unsafe { self.load(|| buffer.chunks(), None, access, in_turn)? };
+                let Some(regions) = loaded else {
+                    return Ok(None);
+                };
+                (self.operations.start(buffer, 0, Holder::Handle)?, regions)
+            }
+            Exposure::Shared(frozen) => {
+                let (chunks, source) = (|| frozen.chunks(), Some(frozen));
+                // SAFETY: The chunks are those of the source, and the peer only reads them.
+                let loaded = unsafe { self.load(chunks, source, Access::Read, in_turn)? };
+                let Some(regions) = loaded else {
+                    return Ok(None);
+                };
+                (
+                    self.operations
+                        .start(&mut Buffer::default(), 0, Holder::Handle)?,
+                    regions,
+                )
+            }
+        };
+        self.registrations.live.push_within_capacity(index)?;
+        self.registrations.unposted += 1;
+        Ok(Some((index, regions)))
+    }
+
+    /// Maps the chunks and loads them into MRs, in the vacant place of the table of operations.
+    ///
+    /// # Safety
+    ///
+    /// If this returns regions, the operation must be started at once, with the buffer of the
+    /// chunks. Or else they must be those of `source`, and `access` be [`Access::Read`].
+    #[inline(always)]
+    unsafe fn load<'a, I: Iterator<Item = &'a [u8]>>(
+        &mut self,
+        chunks: impl Fn() -> I,
+        source: Option<&Frozen>,
+        access: Access,
+        in_turn: bool,
+    ) -> Result<Option<KVec<Region>>> {
         const POOL: PoolKind = PoolKind::Registrations;
         let is_open = self.is_open();
         let qp = self.qp.as_deref().filter(|_| is_open).ok_or(ENOTCONN)?;
         let _no_io = NoIo::enter();
         qp.limits.require_fast_registration()?;
-        let mut mrs = MrCount::default();
-        for chunk in buffer.chunks() {
+        let (mut mrs, mut count) = (MrCount::default(), 0);
+        for chunk in chunks() {
             mrs.add(chunk, qp.registration_depth);
+            count += 1;
         }
         if mrs.total == 0 {
             return Err(EINVAL);
@@ -41,13 +89,14 @@ impl Engine {
 
         self.registrations.live.reserve(1, GFP_KERNEL)?;
         let resources = self.operations.vacancy()?;
+        source.map_or(Ok(()), |source| resources.hold(source))?;
         let direction = match access {
             Access::Read => Direction::Write,
             Access::Write => Direction::Read,
         };
-        let (pages, chunks) = (&mut resources.pages, buffer.chunks());
-        // SAFETY: The device outlives every operation. This one takes the buffer, or is undone.
-        let mapped = unsafe { pages.map(qp.domain.pd.device(), chunks.len(), chunks, direction) };
+        let pages = &mut resources.pages;
+        // SAFETY: The device outlives every operation. This one keeps the chunks, or is undone.
+        let mapped = unsafe { pages.map(qp.domain.pd.device(), count, chunks(), direction) };
         // SAFETY: The keys are idle, and are released before the pages or the QP go.
         let loaded = mapped.and_then(|()| unsafe { resources.keys.load(qp, pages, access) });
         let Ok(Some(regions)) = loaded else {
@@ -56,11 +105,8 @@ impl Engine {
             // Bounce buffers can cut the pages up for more MRs than were counted.
             return loaded.and_then(|_| self.await_room(POOL, free_mrs.saturating_add(1)));
         };
-        self.pools[POOL as usize].in_use += resources.keys.len();
-        let index = self.operations.start(buffer, 0, Holder::Handle)?;
-        self.registrations.live.push_within_capacity(index)?;
-        self.registrations.unposted += 1;
-        Ok(Some((index, regions)))
+        self.pools[POOL as usize].take(resources.keys.len());
+        Ok(Some(regions))
     }
 
     /// Ends a registration, in the send queue entries that are set aside for its MRs. Does nothing

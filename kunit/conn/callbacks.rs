@@ -301,7 +301,7 @@ mod tests {
     }
 
     #[test]
-    fn device_removal_ends_every_operation_and_the_server() -> Result {
+    fn device_removal_ends_every_operation_and_the_listening() -> Result {
         let device = strict()?;
         let server = Server::start(SocketAddr::new(STRICT, 0), |_| {})?;
         let ends = Mixed::new(STRICT, &config())?;
@@ -319,7 +319,7 @@ mod tests {
             ends.log.next()?.call,
             Call::Closed(ENODEV | ECONNRESET)
         ));
-        ensure_eq!(server.error(), Some(ENODEV));
+        eventually(|| server.error() == Some(ENODEV))?;
         server.stop();
         Ok(())
     }

@@ -56,29 +56,73 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_config_is_refused() -> Result {
+    fn a_bad_config_is_refused_by_the_name_of_its_field() -> Result {
         type Spoiler = fn(&mut Config<'_>);
-        let cases: [(Spoiler, Error); 9] = [
-            (|config| config.receives = 0, EINVAL),
-            (|config| config.max_message = usize::MAX, EINVAL),
+        let cases: [(Spoiler, &str, Error); 12] = [
+            (|it| it.receives = 0, "receives", EINVAL),
+            (|it| it.max_message = usize::MAX, "max_message", EINVAL),
             (
-                |config| config.transfer_mrs = RangeInclusive::new(2, 1),
+                |it| it.transfer_mrs = RangeInclusive::new(2, 1),
+                "transfer_mrs.start",
                 EINVAL,
             ),
-            (|config| config.private_data = &[0; 256], EMSGSIZE),
-            (|config| config.retry_count = 8, EINVAL),
-            (|config| config.max_payload = usize::MAX, E2BIG),
-            (|config| config.completion_vector = Some(u32::MAX), E2BIG),
-            (|config| config.send_queue = u32::MAX, E2BIG),
-            (|config| config.registration_mrs = 0..=u32::MAX, E2BIG),
+            (
+                |it| it.private_data = &[0; 256],
+                "private_data.len",
+                EMSGSIZE,
+            ),
+            (|it| it.retry_count = 8, "retry_count", EINVAL),
+            (|it| it.rnr_retry_count = 8, "rnr_retry_count", EINVAL),
+            (|it| it.mr_depth = 0, "mr_depth", EINVAL),
+            (|it| it.max_payload = usize::MAX, "max_payload", E2BIG),
+            (
+                |it| it.completion_vector = Some(u32::MAX),
+                "completion_vector",
+                E2BIG,
+            ),
+            (|it| it.send_queue = u32::MAX, "send_queue", E2BIG),
+            (
+                |it| it.transfer_mrs = 0..=u32::MAX,
+                "transfer_mrs.end",
+                E2BIG,
+            ),
+            (
+                |it| it.registration_mrs = 0..=u32::MAX,
+                "registration_mrs.end",
+                E2BIG,
+            ),
         ];
         everywhere(0, |address| {
-            for (spoil, error) in cases {
+            for (spoil, field, error) in cases {
                 let mut config = tiny();
                 spoil(&mut config);
                 let endpoint = Endpoint::resolve(SocketAddr::new(address, 1), LONG)?;
-                ensure_eq!(error_of(endpoint.connect(&config)), Some(error));
+                let bad = config.check(endpoint.limits()).err().ok_or(EEXIST)?;
+                ensure!(
+                    bad.field == field && !bad.range.contains(&bad.value),
+                    "{bad}"
+                );
+                ensure_eq!(
+                    [Some(bad.error), error_of(endpoint.connect(&config))],
+                    [Some(error); 2]
+                );
             }
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn each_limit_can_be_had_and_no_more() -> Result {
+        everywhere(0, |address| {
+            let limits = *Endpoint::resolve(SocketAddr::new(address, 1), LONG)?.limits();
+            let mut most = Config::default();
+            (most.send_queue, most.receives) = (limits.send_queue, limits.receives);
+            (most.max_payload, most.transfer_mrs) = (limits.payload, 0..=limits.mrs);
+            most.private_data = &[0; 255][..limits.private_data];
+            most.check(&limits)?;
+            most.send_queue += 1;
+            let range = most.check(&limits).err().map(|bad| bad.range);
+            ensure_eq!(range, Some(1..=limits.send_queue as usize));
             Ok(())
         })
     }
@@ -90,13 +134,13 @@ mod tests {
             ..Profile::MLX5
         };
         for (profile, longest, error) in [
-            (Profile::MLX5, 4680, None),
-            (in_disguise, 8191, Some(ENOMEM)),
+            (Profile::MLX5, 4616, None),
+            (in_disguise, 8127, Some(ENOMEM)),
         ] {
             let device = Device::on_netdev(&profile, Dma::Direct, c"strict-net")?;
             let endpoint = Endpoint::resolve(SocketAddr::new(STRICT, 1), LONG)?;
-            let mut config = config();
-            (config.send_queue, config.registration_mrs) = (endpoint.limits().send_queue, 0..=0);
+            let mut config = Config::default();
+            config.send_queue = endpoint.limits().send_queue;
             ensure_eq!(
                 (config.send_queue, error_of(endpoint.connect(&config))),
                 (longest, error)

@@ -7,7 +7,7 @@ use crate::{recorder::*, rig::*};
 use core::net::{IpAddr, SocketAddr};
 use kernel::prelude::*;
 use rdma_fixture::{ensure, ensure_eq, Injection};
-use rdma_rw_rs::conn::{Access, Batch, Buffer, Endpoint, Listener, Region, Server};
+use rdma_rw_rs::conn::{Access, Batch, Buffer, Client, Endpoint, Listener, Region, Server};
 use rdma_strict::{Device, Dma, Fault, Profile};
 
 /// Uses every operation. Wrong bytes are `EBADMSG`.
@@ -300,6 +300,18 @@ mod tests {
             Ok(struck)
         })?;
         ensure!(failures >= 15, "{failures}");
+        let failures = Injection::sweep(|passes| {
+            let (log, to) = (Log::new()?, server.address());
+            let start = || Client::start(to, LONG, &tiny(), Recorder(log.clone()));
+            let (client, struck) = Injection::Allocation.during(passes, start);
+            if let Ok(client) = client {
+                client.stop();
+                log.expect(Call::Closed(ESHUTDOWN))?;
+            }
+            log.expect(Call::Dropped)?;
+            Ok(struck)
+        })?;
+        ensure!(failures >= 5, "{failures}");
         server.stop();
         remove(device, 0)
     }
@@ -325,13 +337,13 @@ mod tests {
         // Two places take turns on the owner's side.
         exchange()?;
         exchange()?;
-        // The regions, and the two messages that were received.
+        // Only the regions, since these messages are short.
         ensure_eq!(
-            Injection::Allocation.during(3, &mut exchange),
+            Injection::Allocation.during(1, &mut exchange),
             (Ok(()), false)
         );
         ensure_eq!(
-            Injection::Allocation.during(2, &mut exchange),
+            Injection::Allocation.during(0, &mut exchange),
             (Err(ENOMEM), true)
         );
         remove(device, 0)

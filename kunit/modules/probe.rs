@@ -4,6 +4,7 @@
 //! `scripts/tests/conn/conn-probe` picks one with the parameter, and loading fails if that does.
 
 mod busy_peer;
+mod service;
 
 use core::{
     mem,
@@ -71,7 +72,7 @@ fn large_sizes() -> Result {
     config.send_queue = Endpoint::resolve((SIW, 1).into(), LONG)?
         .limits()
         .send_queue
-        - 2 * 514;
+        - 2 * (514 - 32);
     let pair = Pair::new(SIW, &config)?;
     let (registration, _) = pair.expose(buffer, Access::Read)?;
     let last = *registration.regions().last().ok_or(EINVAL)?;
@@ -203,6 +204,9 @@ impl kernel::Module for Probe {
             10 => busy_peer::holds_off_no_invalidation()?,
             11 => busy_peer::outcomes_hold_off_no_message()?,
             12 => busy_peer::is_not_heard_after_disconnect()?,
+            13 => service::pools_shrink_and_grow_again()?,
+            14 => service::clients_find_a_free_port()?,
+            15 => service::forget_callers()?,
             _ => return Err(EINVAL),
         }
         Ok(Self { _kept: None })
