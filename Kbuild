@@ -9,7 +9,7 @@ include $(src)/sys/compat/Kbuild.inc
 
 obj-m += rdma_rw_rs.o
 rdma_rw_rs-y := lib.o verbs/shims.o observe/counters.o c_api/exports.o c_api/rust_exports.o
-rdma_rw_rs-y += sys/shims.o observe/events.o
+rdma_rw_rs-y += sys/shims.o sys/parameters.o observe/events.o
 
 RUSTFLAGS_lib.o := --crate-name rdma_rw_rs --emit=metadata=$(obj)/librdma_rw_rs.rmeta
 # The version goes into every Rust symbol's name. So the loader refuses a module that was compiled

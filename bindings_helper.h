@@ -9,5 +9,6 @@
 
 #include "observe/counters.h"
 #include "observe/hooks.h"
+#include "sys/parameters.h"
 #include "sys/shims.h"
 #include "verbs/shims.h"

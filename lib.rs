@@ -6,7 +6,7 @@
 //!
 //! - [`sys`]: what the kernel crate does not yet provide, such as the DMA API.
 //! - [`verbs`]: thin wrappers of ib_core's objects.
-//! - `observe`: counters and tracepoints.
+//! - `observe`: counters, the list of connections, and tracepoints.
 //! - [`mr_pool`]: a QP's pool of MRs, leases on them, growth, and the loader.
 //! - [`rw`]: READ/WRITE contexts, for callers that own their QP and accept `unsafe`.
 //! - `c_api`: the `rs_*` exports for C consumers.
@@ -27,8 +27,6 @@ pub mod capability {
     pub use crate::sys::capability::Capability;
 }
 
-use kernel::debugfs;
-use observe::stats;
 use prelude::*;
 use sys::{bindings, compat};
 
@@ -45,50 +43,43 @@ module! {
     name: "rdma_rw_rs",
     description: "RDMA READ/WRITE API and MR pool",
     license: "GPL v2",
-    params: {
-        upfront_pools: u32 {
-            default: 0,
-            description: "1: a bound consumer's QP keeps an MR for each context, as on ib_core",
-        },
-        mr_idle_ms: u32 {
-            default: 20000,
-            description: "A pool frees an MR that was idle for between this long and twice that",
-        },
-    },
 }
 
+/// The fields are dropped in this order, and each may use those after it.
 struct Library {
-    _connections: conn::Runtime,
-    _stats: Pin<KBox<debugfs::File<stats::Stats>>>,
+    _runtime: conn::Runtime,
+    _files: observe::files::Files,
     _pools: mr_pool::registry::RegistryGuard,
     _relays: rw::Relays,
     _client: verbs::IbClient,
+    _devices: observe::devices::Devices,
+    _connections: observe::connections::Table,
     _blocks: sys::BlockCache,
 }
 
 impl kernel::Module for Library {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        let upfront_pools = compat::parameter(module_parameters::upfront_pools.value());
-        let mr_idle_ms = compat::parameter(module_parameters::mr_idle_ms.value());
         // SAFETY: The module is loading.
         unsafe { sys::page::calibrate() };
         // SAFETY: The module is loading.
         unsafe { rw::learn_force_mr()? };
-        // SAFETY: The module is loading.
-        unsafe { rw::set_upfront_pools(upfront_pools != 0) };
-        let directory = debugfs::Dir::new(c"rdma_rw_rs");
         Ok(Self {
+            // SAFETY: The module drops this last, when it unloads or fails to load.
+            _blocks: unsafe { sys::BlockCache::new() },
             // SAFETY: The module is loading, and keeps the result until it unloads.
-            _connections: unsafe { conn::Runtime::new()? },
-            _stats: KBox::pin_init(directory.read_only_file(c"stats", stats::Stats), GFP_KERNEL)?,
+            _connections: unsafe { observe::connections::Table::new()? },
+            // SAFETY: The table exists, and all that counts is dropped before this.
+            _devices: unsafe { observe::devices::Devices::new()? },
             // SAFETY: The module is loading, and keeps the result until it unloads.
-            _pools: unsafe { mr_pool::registry::RegistryGuard::new(mr_idle_ms)? },
+            _client: unsafe { verbs::IbClient::register()? },
             // SAFETY: The module is loading, and keeps the result until it unloads.
             _relays: unsafe { rw::Relays::new()? },
             // SAFETY: The module is loading, and keeps the result until it unloads.
-            _client: unsafe { verbs::IbClient::register()? },
-            // SAFETY: The module drops this last, when it unloads or fails to load.
-            _blocks: unsafe { sys::BlockCache::new() },
+            _pools: unsafe { mr_pool::registry::RegistryGuard::new()? },
+            // SAFETY: The devices and the table are dropped after this.
+            _files: unsafe { observe::files::Files::new()? },
+            // SAFETY: The module is loading, and keeps the result until it unloads.
+            _runtime: unsafe { conn::Runtime::new()? },
         })
     }
 }

@@ -52,10 +52,6 @@ pub use plan::Remote;
 pub(crate) use policy::{Policy, WRS_PER_MR};
 pub use policy::{MAX_BYTES, MAX_ENTRIES};
 pub use qp::provision::{ib_core_forces_mr, Provision};
-pub(crate) use qp::{
-    consumer::Consumer,
-    create::{set_upfront_pools, NewQp},
-    provision::learn_force_mr,
-};
+pub(crate) use qp::{consumer::Consumer, create::NewQp, provision::learn_force_mr};
 pub use source::{Bvecs, SgList};
 pub(crate) use sync::relay::Relays;

@@ -11,9 +11,12 @@ pub(crate) mod list;
 pub(crate) mod module;
 pub(crate) mod net;
 pub(crate) mod page;
+pub(crate) mod parameters;
+pub(crate) mod procfs;
 pub(crate) mod random;
 pub(crate) mod sg;
 pub(crate) mod sleeper;
+pub(crate) mod spinlock;
 pub(crate) mod workqueue;
 
 pub(crate) use alloc::block::{Block, BlockCache};

@@ -11,6 +11,7 @@ pub(crate) mod cq;
 mod device;
 pub(crate) mod driver;
 pub(crate) mod mapped;
+mod message_limit;
 mod mr;
 pub(crate) mod pd;
 mod qp;
@@ -19,8 +20,9 @@ mod weak_qp;
 pub(crate) mod wr;
 
 pub use crate::sys::dma::Direction;
-pub(crate) use client::IbClient;
+pub(crate) use client::{Client, ClientRegistration};
 pub use device::{Device, Port};
+pub(crate) use message_limit::IbClient;
 pub use mr::{Mr, MrShape};
 pub use qp::Qp;
 pub(crate) use shared_cq::CqShare;

@@ -5,6 +5,7 @@
 use crate::{
     bindings::{self, ib_mr, ib_mr_type, ib_qp, list_head},
     mr_pool::MrPool,
+    observe::connections,
     prelude::*,
     verbs::{MrShape, Qp},
 };
@@ -43,6 +44,8 @@ unsafe extern "C" fn rs_ib_mr_pool_init(
             _ => return Err(EINVAL),
         };
         let count = u32::try_from(nr).map_err(|_| EINVAL)?;
+        // SAFETY: The consumer passes a live QP, which it does not destroy during the call.
+        unsafe { connections::open(Qp::from_raw(qp), None)? };
         // SAFETY: The consumer passes a live QP, and a list that only its pools use.
         unsafe { pool(qp, list) }.grow(count, shape).map(|()| 0)
     })

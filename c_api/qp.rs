@@ -5,11 +5,13 @@
 use crate::{
     bindings::{self, ib_pd, ib_qp, ib_qp_init_attr, ib_udata, rdma_cm_id},
     mr_pool::registry,
+    observe::{connections, failures},
     prelude::*,
     rw::{Consumer, NewQp, Relays},
+    sys::net::RawAddress,
     verbs::{pd, CqShare, Device, Qp},
 };
-use core::ptr;
+use core::{net::SocketAddr, ptr};
 use kernel::error::{from_err_ptr, from_result, to_result};
 
 /// `create` and `destroy` are ib_core's.
@@ -19,7 +21,7 @@ use kernel::error::{from_err_ptr, from_result, to_result};
 /// `pd` must be a kernel PD, and `attr` valid for a QP in it. `create` must make such a QP.
 unsafe fn create_qp(
     pd: *mut ib_pd,
-    port: u32,
+    (port, peer): (u32, Option<SocketAddr>),
     attr: &mut ib_qp_init_attr,
     mut create: impl FnMut(&mut ib_qp_init_attr) -> Result<*mut ib_qp>,
     destroy: impl FnOnce(*mut ib_qp),
@@ -37,8 +39,12 @@ unsafe fn create_qp(
     let (raw, mut room) = new.create(attr, create)?;
     // SAFETY: The QP is new, in a kernel PD, and not destroyed before the borrow's last use.
     let qp = unsafe { Qp::from_raw(raw) };
+    // SAFETY: The consumer does not have the QP yet.
+    let listed = unsafe { connections::open(qp, peer) };
     // SAFETY: It is the one that `new` created, and the consumer does not have it yet.
-    if let Err(error) = unsafe { new.provide_mrs(qp, &mut room) } {
+    if let Err(error) = listed.and_then(|()| unsafe { new.provide_mrs(qp, &mut room) }) {
+        failures::in_create(qp, error);
+        connections::close(qp);
         let cq_share = registry::close(qp).or(room.cq_share);
         destroy(raw);
         // SAFETY: The QP is gone, and the PD keeps its device.
@@ -79,7 +85,8 @@ unsafe extern "C" fn rs_ib_create_qp_kernel(
         unsafe { bindings::ib_destroy_qp_user(qp, ptr::null_mut()) };
     };
     // SAFETY: The consumer passes a kernel PD, and attributes for it.
-    unsafe { create_qp(pd, attr.port_num, attr, create, destroy) }.unwrap_or_else(Error::to_ptr)
+    unsafe { create_qp(pd, (attr.port_num, None), attr, create, destroy) }
+        .unwrap_or_else(Error::to_ptr)
 }
 
 /// # Safety
@@ -93,6 +100,8 @@ unsafe extern "C" fn rs_rdma_create_qp(
 ) -> c_int {
     // SAFETY: The consumer passes its own id, and attributes that it leaves alone during the call.
     let (port, attr) = unsafe { ((*id).port_num, &mut *attr) };
+    // SAFETY: The id is valid, and its storage for an address is larger than a `RawAddress`.
+    let peer = unsafe { *(&raw const (*id).route.addr.dst_addr).cast::<RawAddress>() }.ip();
     // SAFETY: These are the consumer's arguments, with other sizes. Success sets the id's QP.
     let create = |attr: &mut _| unsafe {
         to_result(bindings::rdma_create_qp(id, pd, attr)).map(|()| (*id).qp)
@@ -100,7 +109,7 @@ unsafe extern "C" fn rs_rdma_create_qp(
     // SAFETY: It is called only if the id has the new QP.
     let destroy = |_| unsafe { bindings::rdma_destroy_qp(id) };
     // SAFETY: The consumer passes a kernel PD, and attributes for it.
-    from_result(|| unsafe { create_qp(pd, port, attr, create, destroy) }.map(|_| 0))
+    from_result(|| unsafe { create_qp(pd, (port, peer), attr, create, destroy) }.map(|_| 0))
 }
 
 /// # Safety
@@ -114,6 +123,7 @@ unsafe fn close(qp: *mut ib_qp) -> Option<CqShare> {
     // SAFETY: It is a kernel QP with a PD.
     let qp = unsafe { Qp::from_raw(qp) };
     Relays::forget(qp);
+    connections::close(qp);
     registry::close(qp)
 }
 

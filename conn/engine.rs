@@ -432,7 +432,7 @@ impl Engine {
         // SAFETY: The operation ends only with its last request or, once it is abandoned, with the
         // QP. The caller vouches for the others.
         let posted = unsafe { wr::post_chain(qp.as_qp(), first, others) };
-        posted.inspect_err(|&error| transfer.post_failed(error))
+        posted.inspect_err(|&error| transfer.post_failed(qp.as_qp(), error))
     }
 
     /// A failed post may have left a part of the chain running, which only teardown can stop.

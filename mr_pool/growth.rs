@@ -358,7 +358,7 @@ impl PinnedDrop for GrowingPools {
     fn drop(self: Pin<&mut Self>) {
         // Anything is left only if the QP went straight to ib_core, and the PD may be gone too.
         for pool in self.pools.lock().iter() {
-            pools::forget(pool.held);
+            pools::forget(self.qp.device(), pool.held);
             if let count @ 1.. = pool.parked.len() {
                 pr_warn!("leaking {count} MRs of a QP that an unbound module destroyed\n");
             }

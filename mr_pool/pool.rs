@@ -5,12 +5,19 @@
 use super::queue::{link, MrQueue, LINK};
 use crate::{
     bindings::{self, ib_mr, list_head},
-    observe::stats,
+    observe::{
+        connections,
+        stats::{self, PoolCounters},
+    },
     prelude::*,
-    sys::list,
+    sys::{list, spinlock},
     verbs::{Mr, MrShape, Qp},
 };
-use core::{mem::ManuallyDrop, ops::Deref, ptr::NonNull};
+use core::{
+    mem::{self, ManuallyDrop},
+    ops::Deref,
+    ptr::NonNull,
+};
 
 /// A list of free MRs, and the QP whose lock guards it: what `ib_mr_pool_*` works on.
 ///
@@ -95,22 +102,23 @@ impl<'a> MrPool<'a> {
     /// Takes the MR that has been free the longest. Does not sleep.
     #[inline]
     pub fn get(self) -> Option<MrLease<'a>> {
-        let lease = self.take();
-        if lease.is_some() {
-            stats::count!(PoolGets);
-        }
-        lease
+        self.lease(false)
     }
 
     /// Like [`Self::get`], for callers that keep their own statistics.
     #[inline(always)]
     pub(crate) fn take(self) -> Option<MrLease<'a>> {
+        self.lease(true)
+    }
+
+    #[inline(always)]
+    fn lease(self, by_context: bool) -> Option<MrLease<'a>> {
         let mut locked = self.lock();
         let Some(mr) = locked.pop() else {
-            stats::count!(PoolEmpty);
+            stats::count!(self.qp.device(), PoolEmpty);
             return None;
         };
-        stats::mr_taken(locked.count_used(1));
+        PoolCounters::of(self.qp.device()).taken(locked.count_used(1), by_context);
         // INVARIANT: The MR just left this pool.
         Some(MrLease { pool: self, mr })
     }
@@ -123,23 +131,27 @@ impl<'a> MrPool<'a> {
     #[inline]
     pub(crate) unsafe fn put_all(self, mrs: impl Iterator<Item = NonNull<ib_mr>>) {
         let mut locked = self.lock();
+        let counters = PoolCounters::of(self.qp.device());
         for mr in mrs {
             // SAFETY: The caller gives the MR up, and it came from this pool.
             unsafe { locked.push(mr) };
             locked.count_used(-1);
-            stats::mr_put_back();
+            counters.put_back();
         }
     }
 
     /// Frees the MRs that are in the pool, and leaves it empty and usable. Sleeps.
     pub fn destroy(self) {
+        let mut freed = 0u32;
         loop {
             // Freeing sleeps, so the guard must end with this statement.
             let next = self.lock().pop();
-            let Some(mr) = next else { return };
+            let Some(mr) = next else { break };
             // SAFETY: The MR just left the pool, so it is ours.
             unsafe { Mr::free(mr) };
+            freed = freed.saturating_add(1);
         }
+        connections::remove_mrs(self.qp, freed);
     }
 
     /// At most how many MRs this pool, one of the QP's own two, has when all are back.
@@ -166,7 +178,7 @@ impl<'a> MrPool<'a> {
     #[inline]
     pub(super) fn lock(self) -> Locked<'a> {
         // SAFETY: ib_core initialised the lock.
-        let flags = unsafe { bindings::rs_shim_spin_lock_irqsave(self.mr_lock()) };
+        let flags = unsafe { spinlock::lock_irqsave(self.mr_lock().cast()) };
         // INVARIANT: Just locked.
         Locked { pool: self, flags }
     }
@@ -218,7 +230,7 @@ impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: By the type invariant.
-        unsafe { bindings::rs_shim_spin_unlock_irqrestore(self.pool.mr_lock(), self.flags) }
+        unsafe { spinlock::unlock_irqrestore(self.pool.mr_lock().cast(), self.flags) }
     }
 }
 
@@ -230,6 +242,7 @@ pub(crate) struct NewMrs<'a> {
 
 impl NewMrs<'_> {
     pub(crate) fn add_to_pool(mut self) {
+        connections::add_mrs(self.pool.qp, self.queue.len() as u32);
         // One round of the lock each, since there can be many thousands.
         for mr in &mut self.queue {
             // SAFETY: The queue gives the MR up.
@@ -346,11 +359,24 @@ impl<'a> MrLeases<'a> {
 }
 
 impl Drop for MrLeases<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
+        /// Only an init that fails has any left. This takes copies, so that the caller's can stay in
+        /// registers.
+        ///
+        /// # Safety
+        ///
+        /// Each MR must be on lease from the pool.
+        #[cold]
+        #[inline(never)]
+        unsafe fn put_back(pool: MrPool<'_>, queue: MrQueue) {
+            // SAFETY: The caller gives up leases from this pool.
+            unsafe { pool.put_all(queue) }
+        }
+
         if self.queue.len() != 0 {
             // SAFETY: By the type invariant.
-            unsafe { self.pool.put_all(&mut self.queue) }
+            unsafe { put_back(self.pool, mem::replace(&mut self.queue, MrQueue::new())) }
         }
     }
 }

@@ -10,15 +10,16 @@ use super::{
 };
 use crate::{
     bindings, compat,
+    observe::connections,
     prelude::*,
-    sys::{alloc::NoIo, AtLoad},
+    sys::{alloc::NoIo, parameters, AtLoad},
     verbs::{CqShare, Device, MrShape, Qp, WeakQp},
 };
 use core::{iter, ops::RangeInclusive, ptr};
 use kernel::{
     rbtree::{RBTree, RBTreeNode, RBTreeNodeReservation},
     sync::{new_mutex, Arc, ArcBorrow, Mutex, MutexGuard},
-    time::{msecs_to_jiffies, Delta, Jiffies},
+    time::{msecs_to_jiffies, Delta},
     workqueue::{self, impl_has_delayed_work, new_delayed_work, DelayedWork, Work, WorkItem},
 };
 
@@ -59,7 +60,6 @@ struct PoolRegistry {
     /// Runs while any pool holds more than it must.
     #[pin]
     ageing: DelayedWork<Self, AGEING>,
-    period: Jiffies,
     /// Runs while any QP was promised more than its reserve.
     #[pin]
     watch: DelayedWork<Self, WATCH>,
@@ -130,10 +130,22 @@ impl PoolRegistry {
         })
     }
 
+    /// `timer` must be one of this registry's. Sleeps.
+    fn stop<const ID: u64>(self: ArcBorrow<'_, Self>, timer: &DelayedWork<Self, ID>) {
+        // SAFETY: The timer is valid.
+        let work = unsafe { Work::raw_get(DelayedWork::raw_as_work(timer)) };
+        // SAFETY: A `delayed_work` starts with its `work_struct`.
+        if unsafe { bindings::cancel_delayed_work_sync(work.cast()) } {
+            // SAFETY: `enqueue_delayed` gave the timer a reference, which it will now never use.
+            drop(unsafe { Arc::from_raw(Arc::as_ptr(&Arc::from(self))) });
+        }
+    }
+
     // Each fails only if its timer is running already.
 
     fn start_ageing(self: ArcBorrow<'_, Self>) {
-        let _ = workqueue::system_long().enqueue_delayed::<_, AGEING>(Arc::from(self), self.period);
+        let period = msecs_to_jiffies(parameters::mr_idle_ms()).max(1);
+        let _ = workqueue::system_long().enqueue_delayed::<_, AGEING>(Arc::from(self), period);
     }
 
     fn start_watch(self: ArcBorrow<'_, Self>, steps: u32) {
@@ -220,51 +232,47 @@ fn registry() -> ArcBorrow<'static, PoolRegistry> {
 
 /// How long an MR must be idle before it is freed.
 pub(crate) fn idle_time() -> Delta {
-    Delta::from_millis(registry().period as i64 * 1000 / i64::from(bindings::HZ))
+    Delta::from_millis(parameters::mr_idle_ms().max(1).into())
+}
+
+/// The timer may have been started for a period far longer than the new one.
+extern "C" fn restart_ageing() {
+    let registry = registry();
+    registry.stop(&registry.ageing);
+    registry.start_ageing();
 }
 
 /// Keeps the registry. Dropping it sleeps.
 pub(crate) struct RegistryGuard(Arc<PoolRegistry>);
 
 impl RegistryGuard {
-    /// An MR is freed once it has been idle for between `idle_ms` and twice that.
-    ///
     /// # Safety
     ///
     /// Call once, when the module loads, and drop the result only when it unloads.
-    pub(crate) unsafe fn new(idle_ms: u32) -> Result<Self> {
+    pub(crate) unsafe fn new() -> Result<Self> {
         let registry = pin_init!(PoolRegistry {
             qps <- new_mutex!(RBTree::new()),
             cq_shares <- new_mutex!(RBTree::new()),
             budgets <- pin_init::pin_init_array_from_fn(|_| new_mutex!(Budget::default())),
             ageing <- new_delayed_work!(),
-            period: msecs_to_jiffies(idle_ms).max(1),
             watch <- new_delayed_work!(),
         });
         let registry = Arc::pin_init(registry, GFP_KERNEL)?;
         // SAFETY: Nothing reads it while the module loads.
         unsafe { REGISTRY.set(Arc::as_ptr(&registry).expose_provenance()) };
+        parameters::watch_mr_idle_ms(Some(restart_ageing));
         Ok(Self(registry))
-    }
-
-    fn stop<const ID: u64>(&self, timer: &DelayedWork<PoolRegistry, ID>) {
-        // SAFETY: The timer is valid.
-        let work = unsafe { Work::raw_get(DelayedWork::raw_as_work(timer)) };
-        // SAFETY: A `delayed_work` starts with its `work_struct`.
-        if unsafe { bindings::cancel_delayed_work_sync(work.cast()) } {
-            // SAFETY: `enqueue_delayed` gave the timer a reference, which it will now never use.
-            drop(unsafe { Arc::from_raw(Arc::as_ptr(&self.0)) });
-        }
     }
 }
 
 impl Drop for RegistryGuard {
     fn drop(&mut self) {
+        parameters::watch_mr_idle_ms(None);
         // These QPs went straight to ib_core.
         self.0.iter(ALL).for_each(|pools| stop_worker(&pools));
         // The first starts the second.
-        self.stop(&self.0.watch);
-        self.stop(&self.0.ageing);
+        self.0.as_arc_borrow().stop(&self.0.watch);
+        self.0.as_arc_borrow().stop(&self.0.ageing);
     }
 }
 
@@ -280,6 +288,7 @@ pub(crate) fn open(qp: &Qp, name: WeakQp, limits: [PoolLimits; 2]) -> Result {
     let pools = Arc::pin_init(GrowingPools::new(name, limits), GFP_KERNEL)?;
     let node = RBTreeNode::new(key(qp), pools.clone(), GFP_KERNEL)?;
     let promised = pools.promise().beyond_reserve;
+    connections::set_ceiling(qp, limits[0].ceiling.saturating_add(limits[1].ceiling));
 
     let mut earlier = None;
     let admitted = registry.with_budget(device, |mut budget, qps| {

@@ -34,9 +34,9 @@ void rs_trace_init(const void *ctx, const struct ib_qp *qp, const char *strategy
 	trace_rs_ctx_init(name(ctx), qp, strategy, read, bytes, wrs);
 }
 
-void rs_trace_error(const void *ctx, const char *call, int error)
+void rs_trace_error(const void *ctx, const struct ib_qp *qp, const char *call, int error)
 {
-	trace_rs_ctx_error(name(ctx), call, error);
+	trace_rs_ctx_error(name(ctx), qp, call, error);
 }
 
 void rs_trace_post(const void *ctx, u32 wrs, bool linked)

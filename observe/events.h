@@ -39,19 +39,24 @@ TRACE_EVENT_FN(rs_ctx_init,
 );
 
 TRACE_EVENT_FN(rs_ctx_error,
-	TP_PROTO(u32 ctx, const char *during, int error),
-	TP_ARGS(ctx, during, error),
+	TP_PROTO(u32 ctx, const struct ib_qp *qp, const char *during, int error),
+	TP_ARGS(ctx, qp, during, error),
 	TP_STRUCT__entry(
 		__field(u32, ctx)
 		__string(during, during)
 		__field(int, error)
+		__string(device, dev_name(&qp->device->dev))
+		__field(u32, qp)
 	),
 	TP_fast_assign(
 		__entry->ctx = ctx;
 		__assign_str(during);
 		__entry->error = error;
+		__assign_str(device);
+		__entry->qp = qp->qp_num;
 	),
-	TP_printk("ctx=%08x during=%s error=%d", __entry->ctx, __get_str(during), __entry->error),
+	TP_printk("ctx=%08x during=%s error=%d device=%s qp=%u", __entry->ctx, __get_str(during),
+		  __entry->error, __get_str(device), __entry->qp),
 	rs_trace_enable, rs_trace_disable
 );
 

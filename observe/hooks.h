@@ -18,7 +18,7 @@ void rs_trace_disable(void);
 
 void rs_trace_init(const void *ctx, const struct ib_qp *qp, const char *strategy, bool read,
 		   u32 bytes, u32 wrs);
-void rs_trace_error(const void *ctx, const char *call, int error);
+void rs_trace_error(const void *ctx, const struct ib_qp *qp, const char *call, int error);
 void rs_trace_post(const void *ctx, u32 wrs, bool linked);
 void rs_trace_destroy(const void *ctx);
 void rs_trace_register(const struct ib_mr *mr, u32 access);

@@ -2,8 +2,12 @@
 
 //! The counters and the tracepoint of pools that grow.
 
-use super::{stats::count, trace};
-use crate::{bindings, prelude::*, verbs::Qp};
+use super::{connections, stats::count, trace};
+use crate::{
+    bindings,
+    prelude::*,
+    verbs::{Device, Qp},
+};
 
 /// What happened to some of a pool's MRs.
 #[derive(Clone, Copy)]
@@ -29,27 +33,29 @@ pub(crate) fn report(
     if mrs == 0 {
         return;
     }
+    let device = qp.device();
     let (name, error) = match change {
         Change::Reserved => {
-            count!(MrsHeld, mrs.into());
+            count!(device, MrsHeld, mrs.into());
             (c"reserved", 0)
         }
         Change::Grown => {
-            count!(MrsHeld, mrs.into());
-            count!(MrsGrown, mrs.into());
+            count!(device, MrsHeld, mrs.into());
+            count!(device, MrsGrown, mrs.into());
             (c"grown", 0)
         }
         Change::Returned => {
-            forget(mrs);
-            count!(MrsReturned, mrs.into());
+            forget(device, mrs);
+            count!(device, MrsReturned, mrs.into());
+            connections::remove_mrs(qp, mrs);
             (c"returned", 0)
         }
         Change::Refused(error) => {
-            count!(MrsRefused, mrs.into());
+            count!(device, MrsRefused, mrs.into());
             (c"refused", error.to_errno())
         }
         Change::Destroyed => {
-            forget(mrs);
+            forget(device, mrs);
             (c"destroyed", 0)
         }
     };
@@ -61,6 +67,6 @@ pub(crate) fn report(
 }
 
 /// Counts MRs that are no longer held.
-pub(crate) fn forget(mrs: u32) {
-    count!(MrsHeld, u64::from(mrs).wrapping_neg());
+pub(crate) fn forget(device: &Device, mrs: u32) {
+    count!(device, MrsHeld, u64::from(mrs).wrapping_neg());
 }

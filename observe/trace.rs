@@ -33,9 +33,12 @@ impl ContextId {
         unsafe { bindings::rs_trace_init(self.0, qp.as_raw(), strategy, read, bytes, wrs) }
     }
 
-    pub(crate) fn error(self, during: &CStr, error: Error) {
-        // SAFETY: `during` is a C string.
-        unsafe { bindings::rs_trace_error(self.0, during.as_char_ptr(), error.to_errno()) }
+    pub(super) fn error(self, qp: &Qp, during: &CStr, error: Error) {
+        if enabled() {
+            let (during, error) = (during.as_char_ptr(), error.to_errno());
+            // SAFETY: The QP is valid, and `during` is a C string.
+            unsafe { bindings::rs_trace_error(self.0, qp.as_raw(), during, error) }
+        }
     }
 
     pub(crate) fn post(self, wrs: u32, linked: bool) {

@@ -95,7 +95,7 @@ impl<'a, S: Source> Builder<'a, S> {
             return self.through_any_table(false);
         };
         if S::IS_BVECS && count != merged.ranges {
-            stats::count!(IovaMappings);
+            stats::count!(plan.device(), IovaMappings);
         }
         let sges = NonNull::slice_from_raw_parts(sges, count);
         // SAFETY: The mapping keeps the block, which has the size for at least `count` SGEs.
@@ -127,8 +127,8 @@ impl<'a, S: Source> Builder<'a, S> {
         let table = unsafe { SgTable::map((dma, remote.direction), &self.list, remote.address)? };
         if S::IS_BVECS && table.entries() > 1 && dma.is_some_and(DmaDevice::has_iommu) {
             match table.ranges() {
-                [_] => stats::count!(IovaMappings),
-                _ => stats::count!(IovaFallbacks),
+                [_] => stats::count!(self.plan.device(), IovaMappings),
+                _ => stats::count!(self.plan.device(), IovaFallbacks),
             }
         }
         Ok(table)
@@ -176,7 +176,7 @@ impl<'a, S: Source> Builder<'a, S> {
                 bytes,
             ),
             Err(EAGAIN | E2BIG | EOPNOTSUPP) if optional.is_some() => {
-                stats::count!(MrFallbacks);
+                stats::count!(self.plan.device(), MrFallbacks);
                 self.copy_to_sges(table)
             }
             Err(error) => Err(error),

@@ -22,10 +22,7 @@ use super::{
 use crate::{
     bindings::{self, ib_cqe, ib_send_wr},
     mr_pool::keys::Posting,
-    observe::{
-        stats::{self, Strategy},
-        trace,
-    },
+    observe::{failures, stats::Strategy, trace},
     prelude::*,
     sys::dma::DmaDevice,
     verbs::{wr, Qp},
@@ -287,7 +284,7 @@ impl RawCtx {
         };
         // SAFETY: The context's work requests are valid, and `next` may be posted.
         unsafe { qp.post_send(first.as_ptr()) }
-            .map_err(|refusal| Self::post_failed(this, refusal.error))
+            .map_err(|refusal| Self::post_failed(this, qp, refusal.error))
     }
 
     /// # Safety
@@ -321,16 +318,16 @@ impl RawCtx {
                 mrs.disarm(rejected);
             }
         }
-        Err(Self::post_failed(this, refusal.error))
+        Err(Self::post_failed(this, qp, refusal.error))
     }
 
-    /// Counts a refused post, and returns its error. The context is not touched, and may be gone.
+    /// Reports a refused post, and returns its error. The context is not touched, and may be gone.
     #[cold]
     #[inline(never)]
-    pub(crate) fn post_failed(this: *const Self, error: Error) -> Error {
-        stats::count!(PostErrors);
-        trace::ContextId::at(this).error(c"post", error);
-        error
+    pub(crate) fn post_failed(this: *const Self, qp: &Qp, error: Error) -> Error {
+        failures::in_post(trace::ContextId::at(this), qp, error);
+        // Otherwise a caller keeps the error itself, and every post saves one more register for it.
+        core::hint::black_box(error)
     }
 
     /// Releases everything and leaves the context idle. Does nothing if it is idle already. Where

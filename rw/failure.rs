@@ -14,13 +14,13 @@ use super::{
 use crate::{
     bindings::ib_sge,
     mr_pool::registry,
-    observe::{stats, trace},
+    observe::{failures, trace::ContextId},
     prelude::*,
     verbs::{wr, Direction, Qp},
 };
 use core::{mem::MaybeUninit, ptr};
 
-/// Counts the error, and returns what the init call does. Unless that is the error, the context is
+/// Reports the error, and returns what the init call does. Unless that is the error, the context is
 /// live, with a request that cannot succeed nor let one behind it succeed. `whole_read` is as for
 /// [`Consumer::can_take`]. Sleeps.
 #[cold]
@@ -31,21 +31,13 @@ pub(super) fn refuse(
     error: Error,
     whole_read: bool,
 ) -> Result<u32> {
-    stats::failure(error);
-    if trace::enabled() {
-        trace::ContextId::at(slot).error(c"init", error);
-    }
-    if Consumer::named(qp.owner()).can_take(error, whole_read) {
+    let is_fatal = !Consumer::named(qp.owner()).can_take(error, whole_read);
+    failures::in_init(ContextId::at(slot), qp, error, is_fatal);
+    if !is_fatal {
         slot.write(State::Idle);
         return Err(error);
     }
 
-    stats::count!(ConnectionsFailed);
-    qp.device().warn(fmt!(
-        "ending the connection of {}'s QP {}, since a transfer failed with {error:?}",
-        qp.owner(),
-        qp.number()
-    ));
     let stopped = qp.stop().inspect(|()| registry::withdraw_promise(qp));
     // A WRITE of nothing, for the QP to flush. If that would not stop, it claims more SGEs than any
     // QP has. The driver then refuses it, and so takes nothing that follows it.

@@ -106,7 +106,7 @@ impl<'a> Plan<'a> {
         (strategy, wrs): (Strategy, u32),
         bytes: u32,
     ) -> u32 {
-        strategy.count(bytes);
+        strategy.count(self.qp.device(), bytes);
         if trace::enabled() {
             trace::ContextId::at(context).init(self.qp, (strategy, self.direction()), bytes, wrs);
         }

@@ -43,8 +43,3 @@ mod current {
 pub(crate) fn limit(value: impl TryInto<u32>) -> u32 {
     value.try_into().unwrap_or(0)
 }
-
-/// A module parameter's value, which 7.2 gives by reference.
-pub(crate) fn parameter(value: impl core::borrow::Borrow<u32>) -> u32 {
-    *value.borrow()
-}

@@ -84,6 +84,13 @@ pub(crate) struct RawAddress {
     scope: u32,
 }
 
+impl RawAddress {
+    /// `None` if it is unset, or of another family.
+    pub(crate) fn ip(self) -> Option<SocketAddr> {
+        matches!(self.family.into(), bindings::AF_INET | bindings::AF_INET6).then(|| self.into())
+    }
+}
+
 impl From<SocketAddr> for RawAddress {
     fn from(address: SocketAddr) -> Self {
         let (family, flow_or_ipv4, ipv6, scope) = match address {

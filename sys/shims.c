@@ -47,6 +47,22 @@ bool rs_shim_may_warn(void)
 	return ___ratelimit(&state, KBUILD_MODNAME);
 }
 
+struct proc_dir_entry *rs_shim_proc_mkdir(const char *path)
+{
+	return proc_mkdir(path, NULL);
+}
+
+bool rs_shim_proc_create(const char *name, struct proc_dir_entry *directory,
+			 int (*show)(struct seq_file *file, void *unused))
+{
+	return proc_create_single(name, 0444, directory, show);
+}
+
+void rs_shim_proc_remove(struct proc_dir_entry *entry)
+{
+	proc_remove(entry);
+}
+
 struct page *rs_shim_zero_page(void)
 {
 	return ZERO_PAGE(0);

@@ -6,6 +6,7 @@
 #include <linux/bvec.h>
 #include <linux/dma-mapping.h>
 #include <linux/mm.h>
+#include <linux/proc_fs.h>
 #include <linux/rcuwait.h>
 #include <net/net_namespace.h>
 
@@ -27,6 +28,11 @@ void rs_shim_list_del(struct list_head *entry);
 void rs_shim_list_add_tail(struct list_head *entry, struct list_head *head);
 
 bool rs_shim_may_warn(void);
+
+struct proc_dir_entry *rs_shim_proc_mkdir(const char *path);
+bool rs_shim_proc_create(const char *name, struct proc_dir_entry *directory,
+			 int (*show)(struct seq_file *file, void *unused));
+void rs_shim_proc_remove(struct proc_dir_entry *entry);
 
 struct page *rs_shim_zero_page(void);
 u64 rs_shim_page_to_virt(struct page *page);

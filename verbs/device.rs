@@ -2,7 +2,11 @@
 
 //! Devices and their ports.
 
-use crate::{bindings, compat, prelude::*, sys::dma::DmaDevice};
+use crate::{
+    bindings, compat,
+    prelude::*,
+    sys::{dma::DmaDevice, net::Namespace},
+};
 use core::ptr;
 use kernel::{fmt, types::Opaque};
 
@@ -42,9 +46,21 @@ impl Device {
     }
 
     /// A number that no other device has, or has had of late.
+    #[inline]
     pub(crate) fn index(&self) -> u32 {
         // SAFETY: The field is constant once the device is registered.
         unsafe { (*self.as_raw()).index }
+    }
+
+    /// Its name, up to a NUL. During a rename it may be a mixture of two.
+    pub(crate) fn name(&self) -> [u8; bindings::IB_DEVICE_NAME_MAX as usize] {
+        // SAFETY: The device is valid. A rename changes the array, so this is `READ_ONCE()`.
+        unsafe { (&raw const (*self.as_raw()).name).read_volatile() }
+    }
+
+    pub(crate) fn is_usable_in(&self, namespace: &Namespace) -> bool {
+        // SAFETY: Both are valid, and it only compares pointers.
+        unsafe { bindings::rdma_dev_access_netns(self.as_raw(), namespace.as_raw()) }
     }
 
     /// How many MRs exist on the device, whoever has them. Visits each, under a spinlock.

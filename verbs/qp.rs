@@ -4,6 +4,7 @@
 
 use super::{cq, pd, Device, Direction};
 use crate::{bindings, prelude::*};
+use core::mem::offset_of;
 use kernel::{error::to_result, types::Opaque};
 
 /// A `struct ib_qp`.
@@ -59,6 +60,12 @@ impl Qp {
         unsafe { pd::owner(self.pd()) }
     }
 
+    /// How many MRs are out of its pools at this moment.
+    pub(crate) fn mrs_used(&self) -> c_int {
+        // SAFETY: The QP is valid. The count changes under its lock, so this is `READ_ONCE()`.
+        unsafe { (&raw const (*self.as_raw()).mrs_used).read_volatile() }
+    }
+
     pub(crate) fn send_cq(&self) -> *mut bindings::ib_cq {
         // SAFETY: The field is constant.
         unsafe { (*self.as_raw()).send_cq }
@@ -92,13 +99,14 @@ impl Qp {
     /// The most SGEs in one READ or WRITE, which can be fewer than the device allows.
     #[inline]
     pub(crate) fn max_sge(&self, direction: Direction) -> u32 {
-        // SAFETY: Constant, by the type invariant.
-        unsafe {
-            match direction {
-                Direction::Read => (*self.as_raw()).max_read_sge,
-                Direction::Write => (*self.as_raw()).max_write_sge,
-            }
-        }
+        const WRITE: usize = offset_of!(bindings::ib_qp, max_write_sge);
+        const READ: usize = offset_of!(bindings::ib_qp, max_read_sge);
+        const STEP: usize = READ - WRITE;
+        static_assert!(Direction::Write as usize == 1 && Direction::Read as usize == 2);
+        // A `match` would take three instructions more, each time that a context asks.
+        let offset = (WRITE - STEP).wrapping_add(STEP.wrapping_mul(direction as usize));
+        // SAFETY: This is one of the two fields, which are constant by the type invariant.
+        unsafe { self.as_raw().wrapping_byte_add(offset).cast::<u32>().read() }
     }
 
     #[inline]

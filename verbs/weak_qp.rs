@@ -12,6 +12,7 @@ use kernel::{device, error::from_err_ptr, sync::aref::ARef};
 /// # Invariants
 ///
 /// `device` was registered, and `_memory` keeps its structure allocated.
+#[derive(Clone)]
 pub(crate) struct WeakQp {
     device: *mut ib_device,
     _memory: ARef<device::Device>,
@@ -24,7 +25,7 @@ unsafe impl Send for WeakQp {}
 unsafe impl Sync for WeakQp {}
 
 /// A later QP can have the same address and number, but a PD's id comes round only after 2^32.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Identity {
     address: usize,
     qp: u32,
@@ -78,6 +79,12 @@ impl WeakQp {
 
     pub(crate) fn is(&self, qp: &Qp) -> bool {
         self.is_on(qp.device()) && self.identity == Identity::of(qp)
+    }
+
+    /// Its device, which may no longer be registered.
+    pub(crate) fn device(&self) -> &Device {
+        // SAFETY: By the type invariant.
+        unsafe { Device::from_raw(self.device) }
     }
 
     pub(crate) fn is_on(&self, device: &Device) -> bool {

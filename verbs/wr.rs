@@ -27,10 +27,10 @@ pub(crate) fn rdma(
     sges: *mut ib_sge,
     count: u32,
 ) -> ib_rdma_wr {
-    let opcode = match direction {
-        Direction::Read => bindings::IB_WR_RDMA_READ,
-        Direction::Write => bindings::IB_WR_RDMA_WRITE,
-    };
+    static_assert!(bindings::IB_WR_RDMA_WRITE == 0);
+    // A `match` would take three instructions more.
+    let is_read = (direction as ib_wr_opcode).wrapping_sub(Direction::Write as ib_wr_opcode);
+    let opcode = is_read.wrapping_mul(bindings::IB_WR_RDMA_READ);
     ib_rdma_wr {
         wr: ib_send_wr {
             sg_list: sges,

@@ -6,6 +6,7 @@ use crate::{
     bindings,
     conn::config::{Config, Limits},
     mr_pool::{MrLease, MrPool},
+    observe::connections,
     prelude::*,
     verbs::{
         cm::CmId,
@@ -124,7 +125,23 @@ impl OwnedQp {
                 unsafe { (*raw_cm).qp }
             },
         });
-        Arc::pin_init(init, GFP_KERNEL)
+        let qp = Arc::pin_init(init, GFP_KERNEL)?;
+        qp.list(config).map(|()| qp)
+    }
+
+    /// Has `rdma-rw connections` show it. Sleeps.
+    fn list(&self, config: &Config<'_>) -> Result {
+        // SAFETY: Only the destructor destroys the QP.
+        unsafe { connections::open(self.as_qp(), Some(self.domain.cm.addresses().1))? };
+        let pooled = self.limits.mr_depth > 0 && self.limits.policy(self.force_mr).uses_mrs();
+        let transfers = if pooled {
+            *config.transfer_mrs.end()
+        } else {
+            0
+        };
+        let ceiling = transfers.saturating_add(*config.registration_mrs.end());
+        connections::set_ceiling(self.as_qp(), ceiling);
+        Ok(())
     }
 
     pub(crate) fn as_qp(&self) -> &Qp {
@@ -185,6 +202,7 @@ impl OwnedQp {
 #[pinned_drop]
 impl PinnedDrop for OwnedQp {
     fn drop(self: Pin<&mut Self>) {
+        connections::close(self.as_qp());
         self.pool(PoolKind::Transfers).destroy();
         self.pool(PoolKind::Registrations).destroy();
         self.retired().destroy();

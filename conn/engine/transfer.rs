@@ -9,7 +9,7 @@ use crate::{
     prelude::*,
     rw::{Bvecs, Posting, RawCtx, Remote, WRS_PER_MR},
     sys::alloc::Table,
-    verbs::Direction,
+    verbs::{Direction, Qp},
 };
 use kernel::page::PAGE_SIZE;
 
@@ -204,9 +204,9 @@ impl Transfer {
     }
 
     /// Counts a refused post, if this took part in it.
-    pub(crate) fn post_failed(&self, error: Error) {
+    pub(crate) fn post_failed(&self, qp: &Qp, error: Error) {
         if let Some(context) = self.contexts[..self.live].first() {
-            RawCtx::post_failed(&**context, error);
+            RawCtx::post_failed(&**context, qp, error);
         }
     }
 

@@ -12,7 +12,7 @@ use crate::{
     mr_pool::{registry, PoolLimits},
     prelude::*,
     rw::policy::WRS_PER_MR,
-    sys::AtLoad,
+    sys::parameters,
     verbs::{cq, CqShare, MrShape, Port, Qp, WeakQp},
 };
 use kernel::error::to_result;
@@ -26,18 +26,6 @@ const CEILING_PER_CONTEXT: u32 = 8;
 
 /// For srpt, whose commands are not limited by the number of its contexts.
 const LOWEST_CEILING: u32 = 512;
-
-static UPFRONT: AtLoad<bool> = AtLoad::new(false);
-
-/// Has every pool start with, and keep, an MR for each context.
-///
-/// # Safety
-///
-/// The module must still be loading.
-pub(crate) unsafe fn set_upfront_pools(upfront: bool) {
-    // SAFETY: Nothing reads it while the module loads.
-    unsafe { UPFRONT.set(upfront) }
-}
 
 /// What the send queue and its CQ have room for.
 pub(crate) struct Room {
@@ -265,9 +253,10 @@ impl<'a> NewQp<'a> {
         let Some(name) = unsafe { WeakQp::new(qp) }.filter(|_| depth != 0) else {
             return self.provision.create_mrs(qp, contexts);
         };
+        let upfront = parameters::upfront_pools();
         let limits = |shape, reserve: u32, ceiling: u32| PoolLimits {
             shape,
-            reserve: ceiling.min(match UPFRONT.get() {
+            reserve: ceiling.min(match upfront {
                 true => contexts,
                 false => reserve.min(contexts),
             }),
