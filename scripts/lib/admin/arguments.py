@@ -5,7 +5,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import live, names
+from . import names, procfs
 from .rebind import CONSUMERS
 
 _DKMS_CONF = Path(__file__).resolve().parents[3] / "packaging/dkms.conf"
@@ -97,12 +97,20 @@ def parser() -> argparse.ArgumentParser:
 
     command = add(
         "status",
-        "show which consumers are bound",
-        "For each it shows what it runs on now, and what its next load takes.",
+        "show which consumers are bound, and the parameters in force",
+        "For each consumer it shows what it runs on now, and what its next load takes. It exits"
+        " with 1, and names the cause, if a bound consumer could not load.",
     )
     take_consumers(command)
 
-    command = add("stat", "show the counters' totals, or their rates", live.LIFETIME)
+    add(
+        "connections",
+        "list each QP that the library provisions",
+        "Each has its consumer, device, number, state and peer, the MRs of its pools, and its last"
+        " error. Those that failed come last, and the latest 32 stay listed after they have ended.",
+    )
+
+    command = add("stat", "show the counters' totals, or their rates", procfs.LIFETIME)
     command.add_argument(
         "interval",
         type=seconds,
@@ -113,6 +121,12 @@ def parser() -> argparse.ArgumentParser:
     command.add_argument(
         "count", type=count, nargs="?", metavar="COUNT", help="stop after COUNT lines"
     )
+    command.add_argument("--device", help="show this RDMA device, and not the sum of all")
+    command.add_argument(
+        "--prometheus",
+        action="store_true",
+        help="print each device's totals in the text format of Prometheus, for node_exporter",
+    )
     return top
 
 
@@ -120,4 +134,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     # A script that was saved with CRLF leaves a CR on the last word of a line.
     words = [word.strip() for word in argv]
     # argparse takes no option between two positional arguments, so --json moves to the front.
-    return parser().parse_args(sorted(words, key=lambda word: word != "--json"))
+    top = parser()
+    options = top.parse_args(sorted(words, key=lambda word: word != "--json"))
+    if getattr(options, "prometheus", False) and (options.json or options.interval):
+        top.error("--prometheus goes with neither --json nor an INTERVAL")
+    return options

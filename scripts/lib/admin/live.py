@@ -1,45 +1,42 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The library's counters as rates, a line for each interval."""
+"""The library's counters: their totals, or their rates with a line for each interval."""
 
 import itertools
 import json
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
-from . import AdminError
+from . import AdminError, procfs, prometheus
+from .procfs import GAUGES, Counters
 
-_STATS = Path("/sys/kernel/debug/rdma_rw_rs/stats")
-_GAUGES = ("mrs_in_use", "mrs_held", "qp_mrs_peak", "cache_size")
 _STRATEGIES = {"single": "single", "multi": "multi", "mr": "mr", "signature": "sig"}
 _HEADER_EVERY = 24
-LIFETIME = (
-    "The counters go with the library, which `modprobe -r` of its last consumer unloads too;"
-    " `rmmod` leaves it."
-)
-
-Counters = dict[str, int]
 
 
-def _read() -> Counters:
-    try:
-        return {name: int(value) for name, value in map(str.split, _STATS.read_text().splitlines())}
-    except PermissionError:
-        raise AdminError(f"only root may read {_STATS}") from None
-    except OSError as error:
-        cause = "is rdma_rw_rs.ko loaded, and debugfs mounted?"
-        raise AdminError(f"{_STATS}: {error.strerror}; {cause} {LIFETIME}") from None
+def _devices(only: str | None) -> dict[str, Counters]:
+    devices = procfs.devices()
+    if only is None:
+        return devices
+    alike = [name for name in devices if name.lower() == only.lower()]
+    name = alike[0] if len(alike) == 1 else only
+    if name not in devices:
+        raise AdminError(f"there is no device {only}; there are: {', '.join(devices) or 'none'}")
+    return {name: devices[name]}
 
 
-def _samples(interval: float) -> Iterator[tuple[Counters, dict[str, float]]]:
+def _totals(device: str | None) -> Counters:
+    return procfs.totals() if device is None else _devices(device).popitem()[1]
+
+
+def _samples(interval: float, device: str | None) -> Iterator[tuple[Counters, dict[str, float]]]:
     """The totals, and how fast each rose."""
-    before, then = _read(), time.monotonic()
+    before, then = _totals(device), time.monotonic()
     while True:
         time.sleep(interval)
-        totals, now = _read(), time.monotonic()
-        rises = {name: totals[name] - before.get(name, 0) for name in totals if name not in _GAUGES}
+        totals, now = _totals(device), time.monotonic()
+        rises = {name: totals[name] - before.get(name, 0) for name in totals if name not in GAUGES}
         if min(rises.values()) < 0:
-            # The module was loaded anew.
+            # The module was loaded anew, or the device was added anew.
             rises = {name: totals[name] for name in rises}
         yield totals, {name: rise / (now - then) for name, rise in rises.items()}
         before, then = totals, now
@@ -65,15 +62,28 @@ def _columns(totals: Counters, rates: dict[str, float]) -> dict[str, str]:
     }
 
 
-def show(interval: float | None, count: int | None, as_json: bool) -> None:
+def _print_json(device: str | None, **fields: object) -> None:
+    sample = {"time": time.time(), **fields}
+    if not procfs.is_older():
+        sample["devices"] = _devices(device)
+    print(json.dumps(sample), flush=True)
+
+
+def show_metrics(device: str | None) -> None:
+    print(prometheus.text(_devices(device), procfs.totals()["cache_size"]))
+
+
+def show(interval: float | None, count: int | None, device: str | None, as_json: bool) -> None:
     if interval is None:
-        totals = _read()
-        lines = (f"{name:20}{value:20,}" for name, value in totals.items())
-        print(json.dumps({"time": time.time(), "totals": totals}) if as_json else "\n".join(lines))
-        return
-    for number, (totals, rates) in enumerate(itertools.islice(_samples(interval), count)):
+        totals = _totals(device)
         if as_json:
-            print(json.dumps({"time": time.time(), "totals": totals, "rates": rates}), flush=True)
+            _print_json(device, totals=totals)
+        else:
+            print("\n".join(f"{name:20}{value:20,}" for name, value in totals.items()))
+        return
+    for number, (totals, rates) in enumerate(itertools.islice(_samples(interval, device), count)):
+        if as_json:
+            _print_json(device, totals=totals, rates=rates)
             continue
         columns = _columns(totals, rates)
         if number % _HEADER_EVERY == 0:

@@ -60,7 +60,7 @@ def tells_of_a_later_setting():
 def tells_of_an_install_rule():
     succeeds(TOOL, "bind")
     write("/etc/modprobe.d/site.conf", "install nvmet-rdma /bin/false\n")
-    says("/bin/false", "status")
+    fails("/bin/false", "status")
 
 
 def lets_go_for_a_vendor(directory, setting, command):

@@ -118,7 +118,10 @@ def expect_bound(*names):
 
 
 def status(name):
-    return json.loads(succeeds(TOOL, "status", "--json"))[name]
+    code, output = run(TOOL, "status", "--json", name)
+    state = json.loads(output)[name]
+    expect(code, int(state["next_load"] == "broken"))
+    return state
 
 
 def says(text, *argv):
