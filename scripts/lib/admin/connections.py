@@ -4,6 +4,7 @@
 import errno
 import json
 import subprocess
+import sys
 import time
 from typing import Any
 
@@ -22,11 +23,15 @@ def _resources(kind: str) -> Resources:
     """By the index of the device and the number of the QP."""
     argv = ["rdma", "--json", "resource", "show", kind]
     try:
+        # rdma leaves most control characters of a name as they are.
         output = subprocess.check_output(argv, errors="replace")
+        found = json.loads(output.strip() or "[]", strict=False)
     except FileNotFoundError:
         raise AdminError("this needs the `rdma` command; install iproute2") from None
-    # rdma leaves most control characters of a name as they are.
-    found = json.loads(output.strip() or "[]", strict=False)
+    except (subprocess.CalledProcessError, json.JSONDecodeError):
+        # It asks each adapter's firmware, and a dead adapter is when this list matters most.
+        print(f"rdma-rw: going on without `{' '.join(argv)}`, which failed", file=sys.stderr)
+        return {}
     return {(each["ifindex"], each["lqpn"]): each for each in found if "lqpn" in each}
 
 
@@ -59,16 +64,14 @@ def listed() -> list[Connection]:
     for record, error in zip(records, errors, strict=True):
         key = int(record["index"]), int(record["qp"])
         # Another QP may have the number of one that has ended.
-        is_open = record["ended"] == "0" and key in qps
-        if not is_open and not error:
-            continue
+        is_open = record["ended"] == "0"
         peer = record.get("peer") or _address(ids.get(key, {}).get("dst-addr") if is_open else None)
         connections.append(
             {
                 "consumer": consumers.get(record["consumer"], record["consumer"]),
                 "device": record["device"],
                 "qp": key[1],
-                "state": qps[key]["state"] if is_open else "ended",
+                "state": qps.get(key, {}).get("state") if is_open else "ended",
                 "peer": peer,
                 **{name: int(record[name]) for name in _NUMBERS},
                 "last_error": error,
