@@ -80,11 +80,13 @@ mod tests {
         let (pair, bytes) = (Pair::new(STRICT, &tiny())?, buffer(&[64], 1)?.freeze()?);
         let registration = share(&pair, &bytes)?;
         device.delay_next_copy(LateCopy::BeforeDeregistration);
-        pair.peer
+        let read = pair
+            .peer
             .read(registration.regions()[0], LONG)?
             .wait(LONG)?;
         registration.invalidate().wait(LONG)?;
-        ensure!(bytes.thaw().is_some() && !device.end_late_copy());
+        bytes.thaw().ok_or(EBUSY)?.copy_from(0, &[0; 64])?;
+        ensure!(!device.end_late_copy() && holds(&read, 64, 1));
         remove(device, 0)
     }
 

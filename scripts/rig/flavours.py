@@ -42,6 +42,8 @@ class Recipe:
     """How long the build takes on two cores."""
     make_flags: tuple[str, ...] = ()
     kasan_ignorelist: Path | None = None
+    patched: tuple[patches.Patch, ...] = ()
+    """Every guest gets these in place of those of Debian's source."""
 
 
 _CROSS = ("ARCH=arm64", "CROSS_COMPILE=aarch64-linux-gnu-")
@@ -60,9 +62,10 @@ RECIPES = {
         _HERE / "debug.config",
         STOCK,
         "arch/x86/boot/bzImage",
-        minutes=30,
+        minutes=35,
         make_flags=("LLVM=-19",),
         kasan_ignorelist=_HERE / "kasan-ignorelist",
+        patched=(patches.ISER_TARGET,),
     ),
     "arm64-64k": Recipe(
         _HERE / "arm64-64k.config", FLAVOURS["arm64"], "arch/arm64/boot/Image", minutes=15

@@ -265,6 +265,8 @@ def _from_source(name: str, recipe: Recipe) -> Kernel:
     inputs = f"{wanted} {ignored} {source.with_name('source.done').read_text()}"
     title = f"Building the {name} kernel (about {recipe.minutes} minutes on 2 cores)"
     step(kernel.build, inputs, title, lambda: _build(kernel, recipe, wanted))
+    for patch in () if given else recipe.patched:
+        _patched(kernel, patch, kernel.added_modules / patch.module)
     return kernel
 
 

@@ -42,3 +42,10 @@ NVME_HOST = Patch(
         f"CONFIG_{name}=" for name in "NVME_CORE BLK_DEV_NVME NVME_FABRICS NVME_FC NVME_TCP".split()
     ),
 )
+# It syncs a Send's header before it has mapped it. DMA API debugging reports only one error, so
+# this one would hide any of the library's.
+ISER_TARGET = Patch(
+    "ib_isert",
+    "drivers/infiniband/ulp/isert",
+    (("ib_isert.c", r"ib_dma_sync_single_for_cpu(?=\(ib_dev, tx_desc->)[^;]*;", "(void)ib_dev;"),),
+)

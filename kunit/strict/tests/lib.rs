@@ -6,6 +6,7 @@ use kernel::prelude::*;
 
 mod bed;
 mod connections;
+mod datagrams;
 mod dma;
 mod endpoint;
 mod events;
