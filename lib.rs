@@ -16,6 +16,7 @@
 
 mod c_api;
 pub mod conn;
+mod debug;
 pub mod mr_pool;
 mod observe;
 pub mod rw;

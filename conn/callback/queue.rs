@@ -18,8 +18,8 @@ use crate::{
 };
 use core::mem;
 use kernel::{
-    fmt,
-    sync::{new_mutex, Arc, Mutex, SetOnce},
+    fmt, static_lock_class,
+    sync::{Arc, LockClassKey, Mutex, SetOnce},
     time::Delta,
 };
 
@@ -116,6 +116,13 @@ impl<Op> OpTable<Op> {
     }
 }
 
+/// In generic code, each protocol's module would have its own copy of the name. lockdep wants one
+/// name for one key.
+#[inline(never)]
+fn op_table_class() -> (&'static CStr, Pin<&'static LockClassKey>) {
+    (c"Queue::ops", static_lock_class!())
+}
+
 #[pin_data]
 struct QueueState<Op> {
     inner: Arc<Inner>,
@@ -141,14 +148,12 @@ impl<Op> Clone for Queue<Op> {
 
 impl<Op> Queue<Op> {
     pub(crate) fn new(inner: &Arc<Inner>, route: &Route) -> Result<Self> {
+        let (name, key) = op_table_class();
         let init = pin_init!(QueueState::<Op> {
             inner: inner.clone(),
             first_route: route.clone(),
             last_route: SetOnce::new(),
-            ops <- new_mutex!(OpTable {
-                places: Table::new(),
-                free: None,
-            }),
+            ops <- Mutex::new(OpTable { places: Table::new(), free: None }, name, key),
         });
         Ok(Self(Arc::pin_init(init, GFP_KERNEL)?))
     }

@@ -76,7 +76,8 @@ impl Protocol for Caller {
             };
             match Client::start(queue.path().peer, Delta::ZERO, &crate::small(), next) {
                 Ok(client) => mem::forget(client),
-                Err(error) => pr_info!("no more calls: {error:?}\n"),
+                Err(ESHUTDOWN) => pr_info!("no more calls\n"),
+                Err(error) => pr_err!("cannot call: {error:?}\n"),
             }
         }
     }
