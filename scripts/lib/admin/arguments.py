@@ -3,21 +3,16 @@
 
 import argparse
 import sys
-from pathlib import Path
 
+from ..version import version
 from . import names, procfs
 from .rebind import CONSUMERS
 
-_DKMS_CONF = Path(__file__).resolve().parents[3] / "packaging/dkms.conf"
 _JSON_HELP = "print JSON"
 _CONSUMER_HELP = (
     f"one of {', '.join(CONSUMERS)}, in any letter case, or one of the other names"
     f" {', '.join(names.ALIASES)} (default: all)"
 )
-
-
-def version() -> str:
-    return _DKMS_CONF.read_text().partition("PACKAGE_VERSION=")[2].split()[0]
 
 
 def seconds(text: str) -> float:

@@ -1,16 +1,19 @@
 # SPDX-License-Identifier: GPL-2.0
 """The command line. argparse and getopt both load re, which costs more than a small copy."""
 
-import os
+from ..version import version
+from .address import Remote, local_host
 
-_COMMANDS = {
+COMMANDS = {
     "put": ("LOCAL SERVER:/EXPORT[/NAME]", "copy a file, or - for standard input, to the server"),
     "get": ("SERVER:/EXPORT/NAME LOCAL", "copy to a file, a directory, or - for standard output"),
     "ls": ("SERVER:/EXPORT", "list a directory"),
     "roundtrip": ("ADDRESS", "check registration on a local device, without a server"),
 }
+WITH_OPTIONS = ("put", "get", "ls")
+STATISTICS_HELP = "print counters at the end"
 # The default, the largest value and the meaning of each.
-_NUMBERS = {
+NUMBERS = {
     "port": (20049, 65535, "the server's RDMA port"),
     "timeout": (60, 86400, "seconds that the server may be silent or away"),
     "requests": (8, 128, "the most calls in flight"),
@@ -20,8 +23,8 @@ _NUMBERS = {
 
 def _usage() -> list[str]:
     lines: list[str] = []
-    for name, (operands, _) in _COMMANDS.items():
-        options = "" if name == "roundtrip" else "[OPTION...] "
+    for name, (operands, _) in COMMANDS.items():
+        options = "[OPTION...] " if name in WITH_OPTIONS else ""
         lines.append(f"{'' if lines else 'usage:':6} frwr {name} {options}{operands}")
     return lines
 
@@ -32,31 +35,20 @@ class UsageError(Exception):
         return _usage()
 
 
-class HelpWanted(Exception):
-    """Its message is the help."""
+def help_text() -> str:
+    lines = [*_usage(), "", "Copies files to and from an NFS/RDMA server. Needs root.", ""]
+    lines += [f"  {name:16}{meaning}" for name, (_, meaning) in COMMANDS.items()]
+    lines += ["", "SERVER:/PATH may also be SERVER:PORT:/PATH, or nfs://SERVER[:PORT]/PATH."]
+    lines += ["Put an IPv6 address in brackets, a link-local one as in [fe80::1%eth0]."]
+    lines += ["", "Options:"]
+    for name, (default, _, meaning) in NUMBERS.items():
+        lines.append(f"  --{name + ' N':14}{meaning} (default: {default})")
+    lines += [f"  --statistics    {STATISTICS_HELP}", "  --version       print the version"]
+    return "\n".join(lines)
 
-    def __str__(self) -> str:
-        lines = [*_usage(), "", "Copies files to and from an NFS/RDMA server. Needs root.", ""]
-        lines += [f"  {name:16}{meaning}" for name, (_, meaning) in _COMMANDS.items()]
-        lines.append("")
-        for name, (default, _, meaning) in _NUMBERS.items():
-            lines.append(f"  --{name + ' N':14}{meaning} (default: {default})")
-        return "\n".join([*lines, "  --statistics    print counters at the end"])
 
-
-class Remote:
-    """SERVER:/PATH, with brackets around an IPv6 address."""
-
-    def __init__(self, text: str) -> None:
-        server, separator, path = text.partition(":/")
-        self.text, self.server, self.path = text, server.strip("[]"), f"/{path}"
-        if not separator or not self.server:
-            raise ValueError(f"{text} is not of the form SERVER:/PATH")
-        self.directory, self.name = os.path.split(self.path)
-
-    @property
-    def may_be_file(self) -> bool:
-        return self.name not in ("", ".", "..")
+class TextWanted(Exception):
+    """Its message is the help or the version, which is all that the command is to print."""
 
 
 class Options:
@@ -75,29 +67,38 @@ class Options:
     def _parse(self, argv: list[str]) -> None:
         given, words = _split(argv)
         if "help" in given:
-            raise HelpWanted
+            raise TextWanted(help_text())
+        if "version" in given:
+            raise TextWanted(f"frwr {version()}")
         self.command = words.pop(0) if words else ""
         self.statistics = "statistics" in given
         self.port, self.timeout = _number(given, "port"), _number(given, "timeout")
         self.requests, self.mr_depth = _number(given, "requests"), _number(given, "mr-depth")
         match self.command, words:
             case ("put", [local, remote]) | ("get", [remote, local]):
-                self.local, self.remote = local, Remote(remote)
+                self.local = local
+                self._take_remote(remote, "port" in given)
             case "ls", [remote]:
-                self.remote = Remote(remote)
+                self._take_remote(remote, "port" in given)
             case "roundtrip", [address] if not given:
-                self.address = address
-            case command, _ if command in _COMMANDS:
+                self.address = local_host(address)
+            case command, _ if command in COMMANDS:
                 raise ValueError(f"wrong arguments for {command}")
             case _:
-                raise ValueError(f"the command must be one of {', '.join(_COMMANDS)}")
+                raise ValueError(f"the command must be one of {', '.join(COMMANDS)}")
+
+    def _take_remote(self, text: str, has_port_option: bool) -> None:
+        self.remote = Remote(text)
+        if has_port_option and self.remote.port not in (None, self.port):
+            raise ValueError(f"{text} names port {self.remote.port}, but --port names {self.port}")
+        self.port = self.remote.port or self.port
 
 
 def _split(argv: list[str]) -> tuple[dict[str, str], list[str]]:
     """The options by their full names, and the other words. The rules are getopt_long()'s."""
     given: dict[str, str] = {}
     words: list[str] = []
-    names = ("help", "statistics", *_NUMBERS)
+    names = ("help", "version", "statistics", *NUMBERS)
     rest = iter(argv)
     for word in rest:
         if word == "--":
@@ -107,7 +108,7 @@ def _split(argv: list[str]) -> tuple[dict[str, str], list[str]]:
         else:
             flag, has_value, value = ("--help" if word == "-h" else word).partition("=")
             match [name for name in names if f"--{name}".startswith(flag)]:
-                case [name] if name in _NUMBERS:
+                case [name] if name in NUMBERS:
                     given[name] = value if has_value else next(rest, "")
                 case [name] if not has_value:
                     given[name] = ""
@@ -117,7 +118,7 @@ def _split(argv: list[str]) -> tuple[dict[str, str], list[str]]:
 
 
 def _number(given: dict[str, str], name: str) -> int:
-    default, most, _ = _NUMBERS[name]
+    default, most, _ = NUMBERS[name]
     text = given.get(name, str(default))
     if not text.isdecimal() or not 1 <= int(text) <= most:
         raise ValueError(f"--{name}: {text} is not a number from 1 to {most}")

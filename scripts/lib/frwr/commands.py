@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from . import FrwrError, about, device, local, mount, process
-from .arguments import HelpWanted, Options, UsageError
+from .arguments import Options, TextWanted, UsageError
 from .terminal import Progress, printable, say
 
 TYPE_CHECKING = False
@@ -217,7 +217,7 @@ def round_trip(options: Options) -> None:
             return session.round_trip(address)
 
     with device.Session() as session:
-        read, written, mrs, refused = at_any_address(options.address.strip("[]"), attempt)
+        read, written, mrs, refused = at_any_address(options.address, attempt)
     moved = f"the peer read {read} and wrote {written} bytes through {mrs} MRs"
     show(os.fsencode(f"{options.address}: {moved}; {refused} stale keys refused\n"))
 
@@ -225,7 +225,7 @@ def round_trip(options: Options) -> None:
 def run(argv: list[str]) -> None:
     try:
         options = Options(argv)
-    except HelpWanted as wanted:
+    except TextWanted as wanted:
         show(f"{wanted}\n".encode())
         return
     commands = {"put": put, "get": get, "ls": list_directory, "roundtrip": round_trip}

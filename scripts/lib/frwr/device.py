@@ -24,7 +24,8 @@ _ENTRY = struct.Struct("=256sQII")
 _STATISTICS = struct.Struct(f"={len(STATISTICS)}Q")
 _ROUND_TRIP = struct.Struct("=64s4Q")
 _HINTS: dict[int | None, str] = {
-    errno.ENOENT: "; is rdma_frwr.ko loaded? Only root can load it",
+    errno.ENOENT: "; is rdma_frwr.ko loaded? Only root can load it, and after an upgrade only once"
+    " the earlier rdma_rw_rs is unloaded",
     errno.EACCES: "; run as root",
     errno.EPERM: "; it needs CAP_SYS_ADMIN, so run as root",
 }

@@ -197,6 +197,8 @@ def reads_its_command_line():
     expect(frwr("get", "--requests=2", f"{HERE}/small", "--time", 9, "--", "/tmp/-x"), "")
     for argv in (["--help"], ["put", "-h"]):
         assert "--mr-depth N" in frwr(*argv)
+    settings = Path("packaging/dkms.conf").read_text()
+    assert frwr("--version").replace("frwr ", "\nPACKAGE_VERSION=") in settings
     for text, *argv in [
         ("one of put, get",),
         ("one of put, get", "copy", "a", "b"),
