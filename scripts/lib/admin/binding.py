@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import LIBRARY, AdminError, Unsuitable, choice, kernel, rebind
+from . import LIBRARY, AdminError, Unsuitable, choice, fallback, initramfs, kernel, rebind
 from .kernel import Kernel
 from .plan import Plan, original_to_bind, require_fit
 from .transaction import transaction
@@ -38,7 +38,25 @@ def _carry_out(plans: list[Plan], chosen: set[str]) -> None:
     with transaction() as changes:
         choice.write(chosen, changes)
         for plan in plans:
+            if plan.kernel.release == kernel.running().release:
+                fallback.write(plan, changes)
             plan.add_to(changes)
+
+
+def _update_initramfs_images() -> list[str]:
+    """Returns the failures. The binding stands all the same, and the next command tries again."""
+    failures = []
+    for each in kernel.installed():
+        try:
+            initramfs.update(each)
+        except (AdminError, OSError) as error:
+            failures.append(str(error))
+    return failures
+
+
+def _require_fresh_initramfs_images() -> None:
+    if failures := _update_initramfs_images():
+        raise AdminError(f"the change is made, but {'; '.join(failures)}")
 
 
 def _tell_obstacles(plans: list[Plan]) -> None:
@@ -88,11 +106,15 @@ def refresh(unbind_all: bool) -> None:
     """Brings every installed kernel in line with the choice, or unbinds all and keeps that."""
     chosen = choice.read()
     _follow(chosen, set() if unbind_all else chosen)
+    # A stale image still boots, so it must not hold up the upgrade of a package.
+    for failure in _update_initramfs_images():
+        _say(failure)
 
 
 def unbind(names: list[str]) -> None:
     chosen = choice.read() - set(names or rebind.CONSUMERS)
     _follow(chosen, chosen)
+    _require_fresh_initramfs_images()
 
 
 def _bindable(running: Kernel, names: list[str]) -> set[str]:
@@ -134,3 +156,4 @@ def bind(names: list[str]) -> None:
             kernel.require_of_loaded_library(set().union(*imports))
     _carry_out(plans, chosen)
     _tell_obstacles(plans)
+    _require_fresh_initramfs_images()

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from . import LIBRARY, AdminError, choice, parameters, rebind, signing
+from . import LIBRARY, AdminError, choice, fallback, parameters, rebind, signing
 from .kernel import Kernel, module_name, require_of_loaded_library, running
 from .plan import original_to_bind, require_exports, require_fit
 
@@ -44,7 +44,7 @@ def _next_load(kernel: Kernel, name: str, load: list[Path]) -> str | None:
 
 
 def _require_loadable(copy: Path, commands: list[str]) -> None:
-    """Raises the reason if a setting or the library in memory keeps a sound copy from loading."""
+    """Raises the reason if a setting keeps a sound copy from loading."""
     for command in commands:
         if command.startswith("insmod"):
             parameters.configured(command)
@@ -53,11 +53,11 @@ def _require_loadable(copy: Path, commands: list[str]) -> None:
     for banned in re.findall(r"\bmodule[_-]blacklist=(\S+)", Path("/proc/cmdline").read_text()):
         if names := {LIBRARY, module_name(copy)} & set(banned.split(",")):
             raise AdminError(f"the kernel's command line has {min(names)} in module_blacklist")
-    require_of_loaded_library(rebind.library_imports(copy.read_bytes()))
 
 
 def _require_as_chosen(kernel: Kernel, name: str, load: list[Path], commands: list[str]) -> None:
-    if not any(line.startswith("insmod") and load[-1].name in line for line in commands):
+    loads_it = any(line.startswith("insmod") and load[-1].name in line for line in commands)
+    if not loads_it and not any(map(fallback.is_ours, commands)):
         raise AdminError(f"modprobe.d has this done instead: {'; '.join(commands[-1:]).strip()}")
     is_bound, is_chosen = load[-1] == kernel.copy(name), name in choice.read()
     if is_chosen:
@@ -81,6 +81,10 @@ def _state(kernel: Kernel, name: str) -> State:
     try:
         if load[-1] == kernel.copy(name):
             _require_loadable(load[-1], commands)
+            if any(map(fallback.is_ours, commands)):
+                # That stands only if the next line raises.
+                state["next_load"] = "ib_core"
+            require_of_loaded_library(rebind.library_imports(load[-1].read_bytes()))
         state["next_load"] = next_load
         _require_as_chosen(kernel, name, load, commands)
     except AdminError as error:

@@ -130,6 +130,18 @@ def refuses_an_older_library_in_memory():
     load(*older)
     assert "rs_rdma_create_qp" in status("nvmet-rdma")["problem"]
 
+    def commands():
+        return succeeds("/usr/sbin/modprobe", "--show-depends", "nvmet-rdma")
+
+    succeeds(TOOL, "refresh")
+    assert f"|| /sbin/insmod {original('nvmet-rdma')}" in commands()
+    state = status("nvmet-rdma")
+    assert state["next_load"] == "ib_core" and "rs_rdma_create_qp" in state["problem"], state
+    load(*exports)
+    expect(status("nvmet-rdma"), {"next_load": "rdma_rw_rs", "now": None})
+    succeeds(TOOL, "refresh")
+    assert "install" not in commands()
+
 
 def follows_a_stored_choice():
     write(CHOSEN / "nvmet-rdma", "")

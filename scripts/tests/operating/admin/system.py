@@ -67,7 +67,7 @@ def depmod():
 
 
 def reset():
-    for top in ("/etc", "/run", "/sys", "/usr/local", "/var/lib", RUNNING, OTHER):
+    for top in ("/boot", "/etc", "/run", "/sys", "/usr/local", "/var/lib", RUNNING, OTHER):
         for path in Path(top).glob("*"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     for tree in (RUNNING, OTHER):
