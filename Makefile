@@ -12,6 +12,7 @@ run_tests = scripts/run-tests $(if $(JOBS),--jobs $(JOBS)) $(if $(KEEP_GOING),--
 modules: ## Build the modules into build/, for the kernel in KDIR
 	@scripts/check-kernel $(KDIR)
 	@mkdir -p $(BUILD)
+	@ln -sfn $(abspath $(KDIR)) $(BUILD)/kdir
 	+$(kbuild) modules
 
 modules_install: ## Install what `make` built, under INSTALL_MOD_PATH if that is set

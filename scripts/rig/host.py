@@ -18,9 +18,13 @@ if os.geteuid() != 0:
 
 
 def require(needs: dict[str, str]) -> None:
-    """Checks for commands or files, which map to their packages; root installs the missing."""
     if platform.machine() != "x86_64":
         raise RigError("the rig needs an x86-64 host; elsewhere, build with make KDIR=...")
+    install(needs)
+
+
+def install(needs: dict[str, str]) -> None:
+    """Checks for commands or files, which map to their packages; root installs the missing."""
     missing = [
         package
         for need, package in needs.items()
@@ -28,16 +32,16 @@ def require(needs: dict[str, str]) -> None:
     ]
     if not missing:
         return
-    install = ["apt-get", "install", "-y", "--no-install-recommends", *missing]
+    command = ["apt-get", "install", "-y", "--no-install-recommends", *missing]
     if os.geteuid() != 0 or not shutil.which("apt-get"):
         raise RigError(
             f"this host lacks {', '.join(missing)}. On Debian or Ubuntu, run:\n"
-            f"  sudo {' '.join(install)}"
+            f"  sudo {' '.join(command)}"
         )
     say(f"Installing {', '.join(missing)}")
     log = CACHE / "logs/host.log"
     run_logged("apt-get update", ["apt-get", "update"], log)
-    run_logged("apt-get install", ["env", "DEBIAN_FRONTEND=noninteractive", *install], log)
+    run_logged("apt-get install", ["env", "DEBIAN_FRONTEND=noninteractive", *command], log)
 
 
 def mirror_settings() -> list[str]:
