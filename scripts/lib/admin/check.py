@@ -11,7 +11,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from . import AdminError, arguments, check_device, check_ports, check_text
+from ..version import version
+from . import AdminError, check_device, check_ports, check_text
 from .check_device import Device, Reply
 from .check_ports import Port
 from .transaction import ENDING_SIGNALS
@@ -169,7 +170,7 @@ def run(addresses: list[str], as_json: bool) -> int:
     if as_json:
         report = {
             "passed": passed,
-            "version": arguments.version(),
+            "version": version(),
             "kernel": platform.release(),
             "machine": platform.machine(),
             "page_size": os.sysconf("SC_PAGE_SIZE"),
