@@ -52,6 +52,7 @@ mod config;
 mod engine;
 mod handles;
 mod inner;
+mod pool;
 mod route;
 mod runtime;
 mod status;
@@ -93,6 +94,12 @@ pub use cm::endpoint::Endpoint;
 pub use config::{BadConfig, Config, Limits};
 pub use engine::{Cost, Message, Received, Usage};
 pub use handles::{Pending, Registration, WaitError};
+pub use pool::{BufferCache, BufferPool};
 pub use route::Path;
 pub(crate) use runtime::Runtime;
 pub use status::Ending;
+pub(crate) use {
+    buffer::Spans,
+    inner::{Errand, Errands},
+    wait::Deadline,
+};

@@ -11,12 +11,15 @@
 //! - [`rw`]: READ/WRITE contexts, for callers that own their QP and accept `unsafe`.
 //! - `c_api`: the `rs_*` exports for C consumers.
 //! - [`conn`]: connections, transfers and registrations for safe Rust.
+//! - [`disk`]: block I/O with the same buffers.
 //!
 //! To write a protocol, start at [`conn`].
 
 mod c_api;
 pub mod conn;
 mod debug;
+#[cfg(CONFIG_BLOCK)]
+pub mod disk;
 pub mod mr_pool;
 mod observe;
 pub mod rw;
@@ -48,6 +51,8 @@ module! {
 
 /// The fields are dropped in this order, and each may use those after it.
 struct Library {
+    #[cfg(CONFIG_BLOCK)]
+    _disks: disk::Completions,
     _runtime: conn::Runtime,
     _files: observe::files::Files,
     _pools: mr_pool::registry::RegistryGuard,
@@ -65,6 +70,8 @@ impl kernel::Module for Library {
         // SAFETY: The module is loading.
         unsafe { rw::learn_force_mr()? };
         Ok(Self {
+            #[cfg(CONFIG_BLOCK)]
+            _disks: disk::Completions,
             // SAFETY: The module drops this last, when it unloads or fails to load.
             _blocks: unsafe { sys::BlockCache::new() },
             // SAFETY: The module is loading, and keeps the result until it unloads.

@@ -10,6 +10,7 @@ pub(crate) mod cm;
 pub(crate) mod cq;
 mod device;
 pub(crate) mod driver;
+pub(crate) mod kept;
 pub(crate) mod mapped;
 mod message_limit;
 mod mr;

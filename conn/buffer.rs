@@ -2,94 +2,38 @@
 
 //! Memory for bulk data: owned, shared and immutable, or on its way back with an error.
 
-use crate::{bindings, prelude::*, sys::alloc::Table};
-use core::{mem, ops::Range, ptr::NonNull};
+mod chunk;
+mod contents;
+mod pooled;
+
+pub(crate) use contents::{Contents, Spans};
+pub(crate) use pooled::{Home, Idle};
+
+use crate::{bindings, prelude::*};
+use chunk::{Chunk, Memory};
+use contents::{overlap, EMPTY};
+use core::{fmt, mem, ops::Range, ptr::NonNull};
 use kernel::{
-    alloc::Flags,
     page::PAGE_SIZE,
     sync::{Arc, UniqueArc},
 };
 
-enum Memory {
-    /// kmalloc aligns a block of this size to it. siw copies such memory where it would hand a
-    /// page of the page allocator to TCP, which could then read it after the completion.
-    Owned(KBox<[u8; PAGE_SIZE]>),
-    /// With the lender's `owner`.
-    Lent(NonNull<u8>, Arc<dyn Send + Sync>),
-}
-
-/// Some bytes of one page.
-///
-/// # Invariants
-///
-/// `len` is not zero. Lent memory has that many bytes, which only this chunk names.
-struct Chunk {
-    memory: Memory,
-    /// Where it is in its buffer.
-    start: u32,
-    len: u32,
-}
-
-// SAFETY: A chunk is the only user of its bytes, like a box.
-unsafe impl Send for Chunk {}
-// SAFETY: A shared reference only reads the bytes.
-unsafe impl Sync for Chunk {}
-
-impl Chunk {
-    fn range(&self) -> Range<usize> {
-        self.start as usize..self.start as usize + self.len as usize
-    }
-
-    fn bytes(&self) -> &[u8] {
-        let len = self.len as usize;
-        match &self.memory {
-            Memory::Owned(page) => page.get(..len).unwrap_or_default(),
-            // SAFETY: By the type invariant, and `Buffer::lend` requires that nothing else writes.
-            Memory::Lent(first, _) => unsafe {
-                NonNull::slice_from_raw_parts(*first, len).as_ref()
-            },
-        }
-    }
-
-    fn bytes_mut(&mut self) -> &mut [u8] {
-        let len = self.len as usize;
-        match &mut self.memory {
-            Memory::Owned(page) => page.get_mut(..len).unwrap_or_default(),
-            // SAFETY: By the type invariant, and `Buffer::lend` requires that nothing else reads.
-            Memory::Lent(first, _) => unsafe {
-                NonNull::slice_from_raw_parts(*first, len).as_mut()
-            },
-        }
-    }
-
-    /// Memory with the bytes from `at` on, which this chunk must then give up.
-    fn tail(&self, at: usize, flags: Flags) -> Result<Memory> {
-        let bytes = self.bytes().get(at..).ok_or(EINVAL)?;
-        Ok(match &self.memory {
-            Memory::Owned(_) => {
-                let mut page: KBox<[u8; PAGE_SIZE]> = KBox::zeroed(flags)?;
-                page[..bytes.len()].copy_from_slice(bytes);
-                Memory::Owned(page)
-            }
-            // SAFETY: `at` is within the chunk, as checked above.
-            Memory::Lent(first, owner) => Memory::Lent(unsafe { first.add(at) }, owner.clone()),
-        })
-    }
-}
-
-/// Bytes in separate pages, which no device can reach while this value exists.
+/// Bytes in pages that need not be adjacent, which no device uses while this value exists.
 ///
 /// A transfer or a registration takes the buffer by value, and gives it back when it is over.
 /// The default is empty. Dropping a buffer does not sleep. Whatever would make one longer than
 /// [`Self::MAX_LEN`] fails with `E2BIG`, and a method that fails changes nothing.
-///
-/// # Invariants
-///
-/// Each chunk starts where the one before it ends, the first at zero.
+// It is one pointer, since it moves with every operation and event.
 #[derive(Default)]
-pub struct Buffer {
-    chunks: Table<Chunk>,
-    accounted: bool,
+pub struct Buffer(Option<UniqueArc<Contents>>);
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(contents) = self.0.take() {
+            pooled::free_or_return(contents);
+        }
+    }
 }
 
 impl Buffer {
@@ -98,7 +42,10 @@ impl Buffer {
 
     /// Allocates `len` zeroes. Sleeps.
     pub fn new(len: usize) -> Result<Self> {
-        Self::zeroes(len, false)
+        match len {
+            0 => Ok(Self::default()),
+            _ => Self::zeroes(len, false),
+        }
     }
 
     /// Like [`Self::new`], and charges the pages, with any that are added later, to the memory
@@ -108,10 +55,19 @@ impl Buffer {
     }
 
     fn zeroes(len: usize, accounted: bool) -> Result<Self> {
-        let chunks = Table::new();
-        let mut buffer = Self { chunks, accounted };
+        let mut buffer = Self(Some(Contents::new(accounted)?));
         buffer.resize(len)?;
         Ok(buffer)
+    }
+
+    #[inline]
+    pub(crate) fn contents(&self) -> &Contents {
+        self.0.as_deref().unwrap_or(&EMPTY)
+    }
+
+    fn contents_mut(&mut self) -> Result<&mut Contents> {
+        let contents = self.0.take().map_or_else(|| Contents::new(false), Ok)?;
+        Ok(self.0.insert(contents))
     }
 
     /// Allocates a copy of `bytes`. Sleeps.
@@ -121,7 +77,11 @@ impl Buffer {
         Ok(buffer)
     }
 
-    /// Makes a buffer of pages that the caller has, such as the page cache's. Sleeps.
+    /// Makes a buffer of pages that only the caller can reach, such as those that it allocated.
+    /// Sleeps.
+    ///
+    /// Pages of the page cache or of user space do not qualify, even while they are locked or under
+    /// writeback: a process or a device can write to them at any time. Copy those.
     ///
     /// The pages are released when the library drops its last reference to `owner`. That is once
     /// every part of the buffer has been dropped, by safe code or by a connection, and no device
@@ -136,9 +96,10 @@ impl Buffer {
     ///
     /// - The ranges must be initialised memory that stays allocated, and must not overlap.
     /// - Nothing else may write to them, nor read them unless the buffer is only ever read.
-    /// - The code that drops `owner` must stay loaded. It must not sleep or call the library.
+    /// - The code that drops `owner` must stay loaded. It must not sleep or call the library. If
+    ///   the buffer goes to a [`Disk`](crate::disk::Disk), it may run in an interrupt handler.
     pub unsafe fn lend(pages: &[bindings::bio_vec], owner: Arc<dyn Send + Sync>) -> Result<Self> {
-        let mut buffer = Self::default();
+        let mut buffer = Contents::new(false)?;
         for range in pages.iter().filter(|range| range.bv_len > 0) {
             buffer.check_growth(range.bv_len as usize)?;
             // SAFETY: The caller vouches for the page.
@@ -153,107 +114,55 @@ impl Buffer {
                 left -= len;
             }
         }
-        Ok(buffer)
+        Ok(Self(Some(buffer)))
     }
 
-    /// Makes the bytes immutable and shareable, without copying them. Sleeps.
-    pub fn freeze(self) -> Result<Frozen, Failure> {
-        match UniqueArc::new_uninit(self.flags()) {
-            Ok(place) => Ok(Frozen {
-                range: 0..self.len(),
-                buffer: place.write(self).into(),
+    /// Makes the bytes immutable and shareable, without copying them. Only an empty buffer may need
+    /// an allocation for that, and sleep.
+    #[inline]
+    pub fn freeze(mut self) -> Result<Frozen, Failure> {
+        match self.0.take().map_or_else(|| Contents::new(false), Ok) {
+            Ok(contents) => Ok(Frozen {
+                range: 0..contents.len(),
+                contents: Some(contents.into()),
             }),
             Err(error) => Err(Failure {
-                error: error.into(),
+                error,
                 buffer: self,
             }),
         }
     }
 
     /// The number of bytes.
+    #[inline]
     pub fn len(&self) -> usize {
-        self.chunks.last().map_or(0, |last| last.range().end)
+        self.contents().len()
     }
 
     /// Whether there are no bytes.
+    #[inline]
     pub fn is_empty(&self) -> bool {
-        self.chunks.is_empty()
+        self.contents().chunks.is_empty()
     }
 
     /// Cuts the buffer short, or adds zeroes. Sleeps if it grows.
+    #[inline]
     pub fn resize(&mut self, len: usize) -> Result {
         let before = self.len();
         if len <= before {
             self.truncate(len);
             return Ok(());
         }
-        self.grow(len - before)
-            .inspect_err(|_| self.truncate(before))
+        let contents = self.contents_mut()?;
+        contents
+            .grow(len - before)
+            .inspect_err(|_| contents.truncate(before))
     }
 
-    fn flags(&self) -> Flags {
-        if self.accounted {
-            GFP_KERNEL_ACCOUNT
-        } else {
-            GFP_KERNEL
-        }
-    }
-
-    fn check_growth(&self, more: usize) -> Result {
-        (more <= Self::MAX_LEN - self.len())
-            .then_some(())
-            .ok_or(E2BIG)
-    }
-
-    /// The length must have passed [`Self::check_growth`].
-    fn push(&mut self, memory: Memory, len: usize) -> Result {
-        // INVARIANT: It starts where the last one ends.
-        let (start, len) = (self.len() as u32, len as u32);
-        Ok(self
-            .chunks
-            .push(Chunk { memory, start, len }, self.flags())?)
-    }
-
-    fn grow(&mut self, mut more: usize) -> Result {
-        self.check_growth(more)?;
-        if let Some(Chunk {
-            memory: Memory::Owned(page),
-            len,
-            ..
-        }) = self.chunks.last_mut()
-        {
-            let added = more.min(PAGE_SIZE - *len as usize);
-            page[*len as usize..][..added].fill(0);
-            *len += added as u32;
-            more -= added;
-        }
-        self.chunks
-            .reserve(more.div_ceil(PAGE_SIZE), self.flags())?;
-        while more > 0 {
-            let len = more.min(PAGE_SIZE);
-            self.push(Memory::Owned(KBox::zeroed(self.flags())?), len)?;
-            more -= len;
-        }
-        Ok(())
-    }
-
+    #[inline]
     pub(crate) fn truncate(&mut self, len: usize) {
-        let index = self.chunk_at(len);
-        if let Some(chunk) = self.chunks.get_mut(index) {
-            chunk.len = len as u32 - chunk.start;
-            let kept = index + usize::from(chunk.len > 0);
-            self.chunks.truncate(kept);
-        }
-    }
-
-    /// The index of the chunk that has the byte at `offset`, or else the number of chunks.
-    fn chunk_at(&self, offset: usize) -> usize {
-        // No chunk is longer than a page, so without holes this is the one.
-        let earliest = (offset / PAGE_SIZE).min(self.chunks.len());
-        let is_before = |chunk: &Chunk| chunk.range().end <= offset;
-        match &self.chunks[earliest..] {
-            [first, ..] if !is_before(first) => earliest,
-            rest => earliest + rest.partition_point(is_before),
+        if let Some(contents) = self.0.as_mut().filter(|contents| len < contents.len()) {
+            contents.truncate(len);
         }
     }
 
@@ -261,12 +170,10 @@ impl Buffer {
     ///
     /// If this buffer ends inside a page, that leaves a hole, which costs one more MR.
     pub fn append(&mut self, other: &mut Self) -> Result {
-        self.check_growth(other.len())?;
-        self.chunks.reserve(other.chunks.len(), self.flags())?;
-        other
-            .chunks
-            .drain_all()
-            .try_for_each(|chunk| self.push(chunk.memory, chunk.len as usize))
+        match other.0.as_deref_mut() {
+            Some(other) => self.contents_mut()?.append(other),
+            None => Ok(()),
+        }
     }
 
     /// Moves the bytes from `at` on to a new buffer. Fails with `EINVAL` if there are too few.
@@ -275,56 +182,37 @@ impl Buffer {
     /// Only the rest of a page that `at` falls inside is copied, and not even that if it is lent.
     pub fn split_off(&mut self, at: usize) -> Result<Self> {
         self.check_range(at, 0)?;
-        let mut tail = Self::zeroes(0, self.accounted)?;
-        let mut first_whole = self.chunk_at(at);
-        tail.chunks
-            .reserve(self.chunks.len() - first_whole, self.flags())?;
-        if let Some(chunk) = self
-            .chunks
-            .get(first_whole)
-            .filter(|chunk| chunk.range().start < at)
-        {
-            let memory = chunk.tail(at - chunk.range().start, self.flags())?;
-            tail.push(memory, chunk.range().end - at)?;
-            first_whole += 1;
-        }
-        // Nothing fails from here on, since `tail` has room.
-        let kept = tail.chunks.len();
-        while self.chunks.len() > first_whole {
-            let mut chunk = self.chunks.pop().ok_or(EINVAL)?;
-            chunk.start -= at as u32;
-            tail.chunks.push_within_capacity(chunk)?;
-        }
-        // INVARIANT: This puts them in order again.
-        tail.chunks[kept..].reverse();
-        self.truncate(at);
-        Ok(tail)
+        let tail = self.0.as_mut().map(|contents| contents.split_off(at));
+        tail.transpose().map(Self)
     }
 
     /// The bytes, at most a page at a time.
     pub fn chunks(&self) -> impl ExactSizeIterator<Item = &[u8]> {
-        self.chunks.iter().map(Chunk::bytes)
+        self.contents().chunks.iter().map(Chunk::bytes)
     }
 
     /// Like [`Self::chunks`], for writing.
     pub fn chunks_mut(&mut self) -> impl ExactSizeIterator<Item = &mut [u8]> {
-        self.chunks.iter_mut().map(Chunk::bytes_mut)
+        self.chunk_list().iter_mut().map(Chunk::bytes_mut)
+    }
+
+    fn chunk_list(&mut self) -> &mut [Chunk] {
+        self.0
+            .as_mut()
+            .map_or(&mut [], |contents| &mut contents.chunks)
     }
 
     /// Like [`Self::chunks`], without the first `offset` bytes.
     pub fn chunks_from(&self, offset: usize) -> impl Iterator<Item = &[u8]> {
-        self.chunks_in(offset..usize::MAX)
-    }
-
-    /// Yields nothing that is empty.
-    fn chunks_in(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
-        let chunks = self.chunks[self.chunk_at(range.start)..].iter();
-        chunks.map_while(move |chunk| chunk.bytes().get(overlap(chunk, &range)?))
+        self.contents().chunks_in(offset..usize::MAX)
     }
 
     /// Fills `target` with the bytes from `offset` on. Fails with `EINVAL` if there are too few.
     pub fn copy_to(&self, offset: usize, mut target: &mut [u8]) -> Result {
-        for chunk in self.chunks_in(self.check_range(offset, target.len())?) {
+        for chunk in self
+            .contents()
+            .chunks_in(self.check_range(offset, target.len())?)
+        {
             let now;
             (now, target) = mem::take(&mut target).split_at_mut(chunk.len());
             now.copy_from_slice(chunk);
@@ -336,9 +224,9 @@ impl Buffer {
     pub fn copy_from(&mut self, offset: usize, mut source: &[u8]) -> Result {
         let (range, first) = (
             self.check_range(offset, source.len())?,
-            self.chunk_at(offset),
+            self.contents().chunk_at(offset),
         );
-        for chunk in &mut self.chunks[first..] {
+        for chunk in &mut self.chunk_list()[first..] {
             let Some(part) = overlap(chunk, &range) else {
                 break;
             };
@@ -357,11 +245,11 @@ impl Buffer {
     }
 }
 
-/// Which of the chunk's bytes are in `range` of its buffer, if any.
-fn overlap(chunk: &Chunk, range: &Range<usize>) -> Option<Range<usize>> {
-    let own = chunk.range();
-    let (start, end) = (own.start.max(range.start), own.end.min(range.end));
-    (start < end).then(|| start - own.start..end - own.start)
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let len = self.len();
+        f.debug_struct("Buffer").field("len", &len).finish()
+    }
 }
 
 /// A range of a [`Buffer`] that has become immutable. Clones and slices share its pages, and keep
@@ -369,10 +257,10 @@ fn overlap(chunk: &Chunk, range: &Range<usize>) -> Option<Range<usize>> {
 ///
 /// # Invariants
 ///
-/// `range` is within `buffer`.
+/// `range` is within `contents`, which only `thaw` and `drop` take.
 #[derive(Clone)]
 pub struct Frozen {
-    buffer: Arc<Buffer>,
+    contents: Option<Arc<Contents>>,
     range: Range<usize>,
 }
 
@@ -393,26 +281,58 @@ impl Frozen {
             return Err(EINVAL);
         }
         Ok(Self {
-            buffer: self.buffer.clone(),
+            contents: self.contents.clone(),
             range: self.range.start + range.start..self.range.start + range.end,
         })
     }
 
     /// The bytes, at most a page at a time.
     pub fn chunks(&self) -> impl Iterator<Item = &[u8]> {
-        self.buffer.chunks_in(self.range.clone())
+        self.contents().chunks_in(self.range.clone())
+    }
+
+    #[inline]
+    pub(crate) fn contents(&self) -> &Contents {
+        self.contents.as_deref().unwrap_or(&EMPTY)
+    }
+
+    /// Which bytes of [`Self::contents`] it has.
+    #[inline]
+    pub(crate) fn range(&self) -> Range<usize> {
+        self.range.clone()
     }
 
     /// Gives the whole buffer back if this was the last reference to it, and `None` otherwise.
     ///
     /// An operation holds references to its sources until it is over. If every holder calls this,
     /// exactly one gets the buffer.
-    pub fn thaw(self) -> Option<Buffer> {
-        Arc::into_unique_or_drop(self.buffer).map(|mut last| mem::take(&mut *last))
+    pub fn thaw(mut self) -> Option<Buffer> {
+        self.let_go()
+    }
+
+    #[inline]
+    fn let_go(&mut self) -> Option<Buffer> {
+        let last = Arc::into_unique_or_drop(self.contents.take()?)?;
+        Some(Buffer(Some(Pin::into_inner(last))))
+    }
+}
+
+impl Drop for Frozen {
+    /// The last reference may have to give its buffer back to a pool.
+    fn drop(&mut self) {
+        drop(self.let_go());
+    }
+}
+
+impl fmt::Debug for Frozen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let len = self.len();
+        f.debug_struct("Frozen").field("len", &len).finish()
     }
 }
 
 /// An operation that was refused or has failed. `?` keeps only the error.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Failure {
     /// The operation's first real error; `ECONNRESET` if it was only cut off.

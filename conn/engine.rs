@@ -320,11 +320,7 @@ impl Engine {
             if direction == Direction::Read && self.peer != Peer::AnswersReads {
                 return Err(EOPNOTSUPP);
             }
-            let sources = || submission.sources.iter().flat_map(Frozen::chunks);
-            cost = match submission.sources {
-                [] => layout.cut(qp, submission.buffer.chunks(), regions, direction)?,
-                _ => layout.cut(qp, sources(), regions, direction)?,
-            };
+            cost = layout.cut(qp, submission, regions, direction)?;
             parts = layout.parts.len();
         }
         let (size, own) = (self.operations.queue_size, u32::from(last.is_some()));

@@ -6,7 +6,10 @@
 //! note in `status`, which the next [`EngineGuard`] acts on.
 
 mod alarms;
+mod errand;
 mod worker;
+
+pub(crate) use errand::{Errand, Errands};
 
 use super::{
     config::{Config, Limits},
@@ -29,6 +32,7 @@ use core::{
     mem,
     ops::{Deref, DerefMut},
 };
+use errand::Mailbox;
 use kernel::{
     impl_has_hr_timer,
     sync::{
@@ -105,11 +109,16 @@ pub(crate) struct Inner {
     #[pin]
     worker: Work<Self>,
     #[pin]
+    mailbox: Mailbox,
+    #[pin]
+    courier: Work<Self, { errand::COURIER }>,
+    #[pin]
     timer: HrTimer<Self>,
 }
 
 impl_has_work! {
     impl HasWork<Self> for Inner { self.worker }
+    impl HasWork<Self, { errand::COURIER }> for Inner { self.courier }
 }
 
 impl_has_hr_timer! {
@@ -162,6 +171,8 @@ impl Inner {
             news: Atomic::new(0),
             changed <- new_condvar!(),
             worker <- new_work!(),
+            mailbox <- Mailbox::new(),
+            courier <- new_work!(),
             timer <- HrTimer::new(),
         });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
@@ -283,7 +294,10 @@ impl Inner {
     fn close_locked(self: ArcBorrow<'_, Self>, status: &mut Status, cause: Error) {
         self.queue_worker(status);
         match status.closing {
-            None => self.changed.notify_all(),
+            None => {
+                self.mailbox.close();
+                self.changed.notify_all();
+            }
             // The real error can arrive after the flush or the disconnection that it caused.
             Some(FLUSHED) if cause != ESHUTDOWN => {}
             Some(_) => return,
@@ -311,7 +325,7 @@ impl Inner {
     fn queue_worker(self: ArcBorrow<'_, Self>, status: &Status) {
         if status.closing.is_none() {
             // If it is queued already, that run will do.
-            let _ = runtime::workqueue().enqueue(Arc::from(self));
+            let _ = runtime::workqueue().enqueue::<_, 0>(Arc::from(self));
         }
     }
 
@@ -404,6 +418,7 @@ impl<'a> EngineGuard<'a> {
             true => Peer::AnswersReads,
             false => Peer::AnswersNoReads,
         };
+        self.inner.mailbox.open();
         Some(peer.private_data)
     }
 
@@ -436,7 +451,11 @@ impl<'a> EngineGuard<'a> {
                 self = self.call(&mut callbacks, Event::Established(data.bytes()));
             }
         }
+        let is_attending = self.inner.mailbox.attend();
         self = self.deliver(&mut callbacks);
+        if is_attending || self.inner.mailbox.has_mail() {
+            self = self.fetch_mail(&mut callbacks);
+        }
         self.locked.callbacks = Some(callbacks);
         self.after_callback.wake_one();
     }
@@ -509,7 +528,8 @@ impl CqHandler for Inner {
         let mut engine = EngineGuard::new(self, self.locked.lock());
         // SAFETY: ib_core calls this for the connection's CQ, in order and once for each entry.
         unsafe { engine.complete(completion) };
-        if engine.locked.callbacks.is_some() {
+        let is_quiet = || !engine.has_event() && engine.peer != Peer::NotConnected;
+        if engine.locked.callbacks.is_some() && !is_quiet() {
             engine.dispatch();
         }
     }

@@ -47,6 +47,7 @@ struct Globals {
     /// The queues are dropped first, since their work uses what follows them.
     dialing: Workqueue,
     queue: Workqueue,
+    prompt: Workqueue,
     #[pin]
     registry: Mutex<CallbackRegistry>,
     #[pin]
@@ -69,6 +70,7 @@ impl Runtime {
         let init = try_pin_init!(Globals {
             dialing: Workqueue::new(c"rdma_rw_rs_dial")?,
             queue: Workqueue::new(c"rdma_rw_rs")?,
+            prompt: Workqueue::prompt(c"rdma_rw_rs_done")?,
             registry <- new_mutex!(CallbackRegistry::default()),
             changed <- new_condvar!(),
         });
@@ -98,6 +100,11 @@ fn globals() -> &'static Globals {
 /// Where pools grow and connections are torn down. It makes progress when memory is short.
 pub(crate) fn workqueue() -> &'static Workqueue {
     &globals().queue
+}
+
+/// Where a disk's outcomes reach their protocols: on the CPU that had the interrupt, as a CQ's do.
+pub(crate) fn prompt_queue() -> &'static Workqueue {
+    &globals().prompt
 }
 
 /// Where clients wait for their routes. However many do, they hold up no other connection.

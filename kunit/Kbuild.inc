@@ -47,6 +47,7 @@ $(eval $(call support_module,fixture,strict))
 ifeq ($(CONFIG_KUNIT),y)
 $(eval $(call rust_module,rw_tests,kunit/rw/lib,strict fixture))
 $(eval $(call rust_module,conn_tests,kunit/conn/lib,strict fixture))
+$(eval $(call rust_module,disk_tests,kunit/disk/lib,strict fixture))
 $(eval $(call rust_module,strict_tests,kunit/strict/tests/lib,strict fixture))
 endif
 

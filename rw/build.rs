@@ -40,14 +40,6 @@ pub(super) struct Builder<'a, S> {
 }
 
 impl<'a, S: Source> Builder<'a, S> {
-    /// # Safety
-    ///
-    /// The caller must uphold the type invariant.
-    #[inline]
-    pub(super) unsafe fn new(slot: &'a mut MaybeUninit<State>, plan: Plan<'a>, list: S) -> Self {
-        Self { slot, plan, list }
-    }
-
     /// `requires_mr` is the plan's. Each method is compiled into a function of its own, without what only
     /// the others need. That saves a lazy IOMMU 55 instructions.
     #[inline(always)]
@@ -164,6 +156,17 @@ impl<'a, S: Source> Builder<'a, S> {
         }
         self.copy_to_sges(table)
     }
+}
+
+// The steps after mapping, which need no list.
+impl<'a, S> Builder<'a, S> {
+    /// # Safety
+    ///
+    /// The caller must uphold the type invariant.
+    #[inline]
+    pub(super) unsafe fn new(slot: &'a mut MaybeUninit<State>, plan: Plan<'a>, list: S) -> Self {
+        Self { slot, plan, list }
+    }
 
     /// If MRs are `optional`, it takes at most that many, or else SGEs.
     #[inline(always)]
@@ -264,5 +267,29 @@ impl Builder<'_, (SgList<'_>, u32)> {
         let built = unsafe { signature::build(&self.plan, self.list.0, protection, attributes) };
         let (mrs, mapping, bytes) = built?;
         self.finish(State::Registered(mrs, Held::Plain(mapping)), bytes)
+    }
+}
+
+impl Builder<'_, &[(u64, u32)]> {
+    /// Like [`Self::build`], for DMA ranges that their owner has mapped.
+    #[inline(always)]
+    pub(super) fn build_mapped(&mut self) -> Result<u32> {
+        match *self.list {
+            [range @ (_, 1..=IbClient::EVERY_PORT_ALLOWS)]
+                if !self.plan.requires_mr() && policy::fits(self.plan.remote.address, range.1) =>
+            {
+                self.finish_single(range, Mapping::default())
+            }
+            _ => self.through_mapped_table(),
+        }
+    }
+
+    #[inline(never)]
+    fn through_mapped_table(&mut self) -> Result<u32> {
+        let table = SgTable::of_mapped(self.list, self.plan.remote)?;
+        match self.plan.requires_mr() {
+            true => self.load_mrs(table, None),
+            false => self.copy_to_sges(table),
+        }
     }
 }

@@ -168,6 +168,29 @@ impl RawCtx {
         unsafe { init(slot, qp, port, bvecs, remote) }
     }
 
+    /// Like [`Self::init_sg`], for DMA addresses and lengths.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::init_sg`]. The ranges must stay mapped for the QP's device until the context is
+    /// destroyed, and need no sync.
+    #[inline(always)]
+    pub(crate) unsafe fn init_mapped(
+        &self,
+        qp: &Qp,
+        port: u32,
+        ranges: &[(u64, u32)],
+        remote: Remote,
+    ) -> Result<u32> {
+        // SAFETY: The context is not live, and is ours.
+        let slot = unsafe { self.slot() };
+        let result = Plan::new(qp, port, remote).ok_or(EINVAL).and_then(|plan| {
+            // SAFETY: The device may use the memory until the context is destroyed.
+            unsafe { Builder::new(slot, plan, ranges) }.build_mapped()
+        });
+        result.or_else(|error| failure::refuse(slot, qp, error, false))
+    }
+
     /// Like [`Self::init_sg`], with protection information that the device handles as
     /// `attributes` say. Each list must fit one MR.
     ///

@@ -7,7 +7,9 @@
 
 use super::{
     mapping::{Mapping, Method},
-    merge, policy,
+    merge,
+    plan::Remote,
+    policy,
     source::{Segment, Segments, Source, Walk},
 };
 use crate::{
@@ -106,6 +108,41 @@ impl SgTable {
             ranges,
             bytes,
             single_pages,
+        })
+    }
+
+    /// A table of DMA ranges that their owner has mapped, and will unmap. Its entries name no pages,
+    /// which drivers do not read. Fails as [`Self::map`] does. Sleeps.
+    pub(super) fn of_mapped(ranges: &[(u64, u32)], remote: Remote) -> Result<Self> {
+        let entries = u32::try_from(ranges.len()).unwrap_or(u32::MAX);
+        if entries == 0 || ranges.iter().any(|range| range.1 == 0) {
+            return Err(EINVAL);
+        }
+        let bytes: u64 = ranges.iter().map(|range| u64::from(range.1)).sum();
+        if entries > policy::MAX_ENTRIES || !policy::fits(remote.address, bytes) {
+            return Err(EMSGSIZE);
+        }
+        let block = Block::new(ranges.len() * size_of::<scatterlist>())?;
+        let head = block.start::<scatterlist>();
+        for (index, &range) in ranges.iter().enumerate() {
+            let mut entry = sg::entry(core::ptr::null_mut(), 0, range.1);
+            sg::set_dma_range(&mut entry, range);
+            if index + 1 == ranges.len() {
+                sg::mark_end(&mut entry);
+            }
+            // SAFETY: The block is ours, and has room for each entry.
+            unsafe { head.as_ptr().wrapping_add(index).write(entry) };
+        }
+        // SAFETY: The entries have their addresses, and without a device nothing is mapped.
+        let (mapping, _) = unsafe { Mapping::of_table(None, block, entries, remote.direction)? };
+        // INVARIANT: Just written.
+        Ok(Self {
+            mapping,
+            head,
+            entries,
+            ranges: entries,
+            bytes: bytes as u32,
+            single_pages: false,
         })
     }
 

@@ -14,7 +14,7 @@ use core::{
     ops::Range,
     ptr::{self, NonNull},
 };
-use kernel::{dma::DataDirection, sizes::SZ_64K, types::Opaque};
+use kernel::{dma::DataDirection, error::to_result, sizes::SZ_64K, types::Opaque};
 
 /// Which way the bytes of a transfer travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +75,9 @@ impl Unmap {
         }
     }
 }
+
+/// With it, the DMA API refuses a mapping that would need syncs.
+const SHARED: c_ulong = bindings::DMA_ATTR_REQUIRE_COHERENT as c_ulong;
 
 /// Who gets to see a mapping's bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -287,6 +290,40 @@ impl DmaDevice {
         unsafe {
             bindings::dma_unmap_sg_attrs(self.as_raw(), head, entries, direction, how.attributes())
         }
+    }
+
+    /// Whether the CPU and the device always see the same bytes in a whole page that is mapped now.
+    pub(crate) fn can_share(&self) -> bool {
+        // SAFETY: The device is valid.
+        let is_coherent = unsafe { bindings::rs_shim_dev_is_dma_coherent(self.as_raw()) };
+        is_coherent && self.max_bounce().is_none()
+    }
+
+    /// Like [`Self::map_sg`] in both directions, for memory that is never synced.
+    ///
+    /// # Safety
+    ///
+    /// `head` must start `entries` entries that nothing else uses, of which none is empty. Their
+    /// memory must stay allocated until they are unmapped.
+    pub(crate) unsafe fn map_shared(&self, head: *mut scatterlist, entries: u32) -> Result<u32> {
+        let mut table = bindings::sg_table {
+            sgl: head,
+            nents: 0,
+            orig_nents: entries,
+        };
+        let both = DataDirection::Bidirectional.into();
+        // SAFETY: The table describes the list of this function's contract.
+        let status = unsafe { bindings::dma_map_sgtable(self.as_raw(), &mut table, both, SHARED) };
+        to_result(status).map(|()| table.nents)
+    }
+
+    /// # Safety
+    ///
+    /// The arguments must be those of a live [`Self::map_shared`].
+    pub(crate) unsafe fn unmap_shared(&self, head: *mut scatterlist, entries: u32) {
+        let (entries, both) = (entries as c_int, DataDirection::Bidirectional.into());
+        // SAFETY: The mapping is live, and was made in this way.
+        unsafe { bindings::dma_unmap_sg_attrs(self.as_raw(), head, entries, both, SHARED) }
     }
 
     /// Like [`Self::sync`].

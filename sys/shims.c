@@ -3,6 +3,7 @@
 #include <linux/bvec.h>
 #include <linux/dma-map-ops.h>
 #include <linux/dma-mapping.h>
+#include <linux/fs_struct.h>
 #include <linux/iommu-dma.h>
 #include <linux/iommu.h>
 #include <linux/local_lock.h>
@@ -141,6 +142,37 @@ void *rs_shim_bvec_virt(const struct bio_vec *bvec)
 	return page_address(bvec->bv_page) + bvec->bv_offset;
 }
 
+#ifdef CONFIG_BLOCK
+struct file *rs_shim_bdev_open(const char *path, bool writable, void *holder)
+{
+	blk_mode_t mode = BLK_OPEN_READ | (writable ? BLK_OPEN_WRITE : 0);
+
+	/* From Linux 7.3 on, a kernel thread has no files of its own. */
+#ifdef scoped_with_init_fs
+	if (current->flags & PF_KTHREAD) {
+		scoped_with_init_fs()
+			return bdev_file_open_by_path(path, mode, holder, NULL);
+	}
+#endif
+	return bdev_file_open_by_path(path, mode, holder, NULL);
+}
+
+struct rs_bdev_limits rs_shim_bdev_limits(struct block_device *bdev)
+{
+	return (struct rs_bdev_limits){
+		.bytes = bdev_nr_bytes(bdev),
+		.block_size = bdev_logical_block_size(bdev),
+		.can_discard = bdev_max_discard_sectors(bdev),
+		.is_zoned = bdev_is_zoned(bdev),
+	};
+}
+#endif
+
+void rs_shim_synchronize_rcu_tasks(void)
+{
+	synchronize_rcu_tasks();
+}
+
 /* NULL for an exiting task, which has left its namespaces. */
 struct net *rs_shim_current_net(void)
 {
@@ -205,9 +237,11 @@ void rs_shim_memalloc_noio_restore(unsigned int flags)
 	memalloc_noio_restore(flags);
 }
 
-struct workqueue_struct *rs_shim_alloc_workqueue(const char *name)
+struct workqueue_struct *rs_shim_alloc_workqueue(const char *name, bool prompt)
 {
-	return alloc_workqueue("%s", WQ_UNBOUND | WQ_MEM_RECLAIM, 0, name);
+	unsigned int flags = prompt ? WQ_PERCPU | WQ_HIGHPRI : WQ_UNBOUND;
+
+	return alloc_workqueue("%s", flags | WQ_MEM_RECLAIM, 0, name);
 }
 
 void rs_shim_module_get(void)

@@ -3,6 +3,7 @@
 #ifndef RDMA_RW_RS_SYS_SHIMS_H
 #define RDMA_RW_RS_SYS_SHIMS_H
 
+#include <linux/blkdev.h>
 #include <linux/bvec.h>
 #include <linux/dma-mapping.h>
 #include <linux/mm.h>
@@ -53,6 +54,21 @@ void rs_shim_sg_set_buf(struct scatterlist *sg, const void *bytes, unsigned int 
 void rs_shim_bvec_set_virt(struct bio_vec *bvec, void *bytes, unsigned int size);
 void *rs_shim_bvec_virt(const struct bio_vec *bvec);
 
+#ifdef __BINDGEN__
+static const gfp_t RS_GFP_NOIO = GFP_NOIO;
+#endif
+
+struct rs_bdev_limits {
+	u64 bytes;
+	u32 block_size;
+	bool can_discard;
+	bool is_zoned;
+};
+
+struct file *rs_shim_bdev_open(const char *path, bool writable, void *holder);
+struct rs_bdev_limits rs_shim_bdev_limits(struct block_device *bdev);
+void rs_shim_synchronize_rcu_tasks(void);
+
 struct net *rs_shim_current_net(void);
 void rs_shim_get_net(struct net *net);
 void rs_shim_put_net(struct net *net);
@@ -70,7 +86,7 @@ void rs_shim_sleeper_leave(struct rs_sleeper *sleeper);
 
 unsigned int rs_shim_memalloc_noio_save(void);
 void rs_shim_memalloc_noio_restore(unsigned int flags);
-struct workqueue_struct *rs_shim_alloc_workqueue(const char *name);
+struct workqueue_struct *rs_shim_alloc_workqueue(const char *name, bool prompt);
 void rs_shim_module_get(void);
 void rs_shim_module_put(void);
 

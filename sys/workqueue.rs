@@ -6,7 +6,7 @@ use crate::{bindings, prelude::*};
 use core::{ops::Deref, ptr::NonNull};
 use kernel::workqueue::Queue;
 
-/// An unbound `WQ_MEM_RECLAIM` workqueue. Dropping it waits for its work, and for what that queues.
+/// A `WQ_MEM_RECLAIM` workqueue. Dropping it waits for its work, and for what that queues.
 ///
 /// # Invariants
 ///
@@ -19,9 +19,19 @@ unsafe impl Send for Workqueue {}
 unsafe impl Sync for Workqueue {}
 
 impl Workqueue {
+    /// Its work runs on any CPU.
     pub(crate) fn new(name: &CStr) -> Result<Self> {
+        Self::allocate(name, false)
+    }
+
+    /// Its work runs with high priority, on the CPU that queued it.
+    pub(crate) fn prompt(name: &CStr) -> Result<Self> {
+        Self::allocate(name, true)
+    }
+
+    fn allocate(name: &CStr, is_prompt: bool) -> Result<Self> {
         // SAFETY: The name is a C string, which the queue copies.
-        let raw = unsafe { bindings::rs_shim_alloc_workqueue(name.as_char_ptr()) };
+        let raw = unsafe { bindings::rs_shim_alloc_workqueue(name.as_char_ptr(), is_prompt) };
         NonNull::new(raw).map(Self).ok_or(ENOMEM)
     }
 

@@ -82,7 +82,7 @@ impl Connection {
         connecting.established(deadline.left())
     }
 
-    fn inner(&self) -> &Arc<Inner> {
+    pub(crate) fn inner(&self) -> &Arc<Inner> {
         &self.owner.inner
     }
 

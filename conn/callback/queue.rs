@@ -9,7 +9,7 @@ use crate::{
         config::Limits,
         engine::{Event, Exposure, Holder, Received, Usage},
         handles::Registration,
-        inner::Inner,
+        inner::{Errands, Inner},
         route::{Path, Route},
         status::Ending,
     },
@@ -196,6 +196,20 @@ impl<Op> Queue<Op> {
         start(Holder::Callback(number)).map_err(|error| (error, self.take_op(number)))
     }
 
+    pub(crate) fn inner(&self) -> &Arc<Inner> {
+        &self.0.inner
+    }
+
+    /// Keeps `op` if `start` succeeds, which must then have begun one errand.
+    #[inline]
+    pub(crate) fn start_errand(
+        &self,
+        op: Op,
+        start: impl FnOnce(Errands<'_>) -> Result,
+    ) -> Result<(), (Error, Op)> {
+        self.start(op, |holder| start(Errands(&self.0.inner, holder)))
+    }
+
     /// Starts a batch. Unless it is refused, [`Protocol::done`] follows.
     pub fn post(&self, batch: Batch<'_, Op>) -> Result<(), Refused<Op>> {
         let Batch { op, mut submission } = batch;
@@ -203,6 +217,14 @@ impl<Op> Queue<Op> {
         let started = self.start(op, submit);
         let memory = submission.buffer;
         started.map_err(|(error, op)| Refused { error, op, memory })
+    }
+
+    /// Starts a batch that no [`Protocol::done`] follows, which saves that call's cost. It suits an
+    /// answer: if that fails, the connection ends anyway. The sink of a READ would be lost.
+    #[inline]
+    pub fn post_detached(&self, mut batch: Batch<'_, ()>) -> Result {
+        let mut engine = self.0.inner.engine();
+        engine.submit_now(&mut batch.submission, Holder::Nobody)
     }
 
     /// Gives `buffer` new keys, which become valid just ahead of the next message that is sent.

@@ -85,6 +85,9 @@ impl Resources {
             chain.gather(pd.sge(unsafe { message.write(bytes) }))?;
         }
         if submission.payload.iter().any(|part| !part.is_empty()) {
+            for part in submission.payload {
+                part.contents().use_on(&qp.domain.kept.0);
+            }
             let chunks = || submission.payload.iter().flat_map(Frozen::chunks);
             let count = chunks().count();
             // SAFETY: The device outlives the mapping, and `sources` keeps the payload as it is.

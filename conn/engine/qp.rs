@@ -11,6 +11,7 @@ use crate::{
     verbs::{
         cm::CmId,
         cq::{Cq, CqHandler},
+        kept::KeeperGuard,
         pd::Pd,
         MrShape, Qp,
     },
@@ -23,6 +24,8 @@ pub(crate) struct Domain {
     pub(crate) cq: Cq,
     pub(crate) pd: Pd,
     pub(crate) port: u32,
+    /// The mappings of pools' buffers.
+    pub(crate) kept: KeeperGuard,
     /// Dropped last, since it keeps the device registered.
     cm: Arc<CmId>,
 }
@@ -89,6 +92,8 @@ impl OwnedQp {
         let pd = unsafe { Pd::new(device)? };
         // SAFETY: It goes into the same `Domain`.
         let cq = unsafe { Cq::new(device, sends + receives, indices, vector, handler)? };
+        // SAFETY: It goes into the same `Domain`, and only this QP is given its mappings.
+        let kept = unsafe { KeeperGuard::new(device)? };
         let mut attributes = bindings::ib_qp_init_attr {
             send_cq: cq.as_raw(),
             recv_cq: cq.as_raw(),
@@ -107,7 +112,13 @@ impl OwnedQp {
         };
         let (raw_pd, raw_cm) = (pd.as_raw(), cm.as_raw());
         let (port, cm) = (number, cm.clone());
-        let domain = Domain { cq, pd, port, cm };
+        let domain = Domain {
+            cq,
+            pd,
+            port,
+            kept,
+            cm,
+        };
         let init = try_pin_init!(Self {
             domain: Arc::new(domain, GFP_KERNEL)?,
             registration_depth: limits.mr_depth.min(config.mr_depth),

@@ -11,6 +11,7 @@ use crate::{
     sys::dma::SyncFor,
     verbs::{
         cq::{Arrival, Tag},
+        kept::clip,
         mapped::{MappedPages, MessageBuffer},
         wr, Direction,
     },
@@ -60,15 +61,25 @@ impl ReceiveBuffer {
     /// Makes `fresh` `len` bytes long, puts it in place of the payload, and returns that. The
     /// buffer must not be posted.
     fn replace_payload(&mut self, mut fresh: Buffer, len: usize) -> Result<Buffer> {
-        let Some(Domain { pd, .. }) = self.domain.as_deref() else {
+        let Some(Domain { pd, kept, .. }) = self.domain.as_deref() else {
             return Ok(mem::take(&mut self.payload));
         };
         fresh.resize(len)?;
+        // In a steady stream of pools' buffers, only one address changes.
+        if let (Some(&[(address, _)]), [_, sge]) =
+            (fresh.contents().use_on(&kept.0), &mut *self.sges)
+        {
+            self.pages.unmap();
+            sge.addr = address;
+            fresh.contents().pass_charge_to(self.payload.contents());
+            return Ok(mem::replace(&mut self.payload, fresh));
+        }
         // A hole would take an SGE too many.
         if fresh.chunks().len() > len.div_ceil(PAGE_SIZE) {
             fresh = Buffer::new(len)?;
         }
-        if !fresh.is_empty() {
+        let is_mapped = fresh.contents().use_on(&kept.0).is_some();
+        if !is_mapped && !fresh.is_empty() {
             let (pages, chunks) = (&mut self.next_pages, fresh.chunks());
             // SAFETY: `domain` keeps the device. The chunks become `payload`, which is handed out
             // only after it is unmapped.
@@ -76,12 +87,20 @@ impl ReceiveBuffer {
         }
         mem::swap(&mut self.pages, &mut self.next_pages);
         self.next_pages.unmap();
+        fresh.contents().pass_charge_to(self.payload.contents());
         let old = mem::replace(&mut self.payload, fresh);
-        // INVARIANT: There is room for an SGE for each page.
+        // INVARIANT: There is room for an SGE for each page. At most one of the loops has any.
         self.sges.clear();
-        let header = [self.header.range(self.header_len)].into_iter();
-        for range in Iterator::chain(header, self.pages.ranges()) {
-            self.sges.push_within_capacity(pd.sge(range))?;
+        let mut add = |range| self.sges.push_within_capacity(pd.sge(range));
+        add(self.header.range(self.header_len))?;
+        for range in self.pages.ranges() {
+            add(range)?;
+        }
+        for range in clip(
+            self.payload.contents().use_on(&kept.0).unwrap_or_default(),
+            0..len,
+        ) {
+            add(range)?;
         }
         Ok(old)
     }
@@ -230,6 +249,9 @@ impl Received<'_> {
 
     /// Like [`Self::take_payload`], and gives the connection the pages of `spare` as far as they
     /// serve, which saves allocating and zeroing others. No payload shows what they held.
+    ///
+    /// A spare from the connection's [`BufferCache`](crate::conn::BufferCache) also saves mapping
+    /// them. While it waits in a receive, it does not count against its pool's limit.
     pub fn swap_payload(&mut self, spare: Buffer) -> Result<Buffer> {
         if self.payload_len == 0 {
             return Ok(Buffer::default());

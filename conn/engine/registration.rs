@@ -27,6 +27,12 @@ impl Engine {
         memory: Exposure<'_>,
         in_turn: bool,
     ) -> Result<Option<(usize, KVec<Region>)>> {
+        if let Some(qp) = &self.qp {
+            match &memory {
+                Exposure::Owned(buffer, _) => buffer.contents().use_on(&qp.domain.kept.0),
+                Exposure::Shared(frozen) => frozen.contents().use_on(&qp.domain.kept.0),
+            };
+        }
         let (index, regions) = match memory {
             Exposure::Owned(buffer, access) => {
                 // SAFETY: The buffer goes into the operation below.

@@ -5,11 +5,15 @@
 use super::qp::OwnedQp;
 use crate::{
     bindings::{self, bio_vec, ib_cqe, ib_send_wr},
-    conn::{batch::Region, config::Limits},
+    conn::{
+        batch::{Region, Submission},
+        buffer::Frozen,
+        config::Limits,
+    },
     prelude::*,
     rw::{Bvecs, Posting, RawCtx, Remote, WRS_PER_MR},
     sys::alloc::Table,
-    verbs::{Direction, Qp},
+    verbs::{kept::clip, Direction, Qp},
 };
 use kernel::page::PAGE_SIZE;
 
@@ -68,14 +72,30 @@ impl MrCount {
         let ends_in_hole = bytes.end.addr() % PAGE_SIZE != 0;
         self.room = if ends_in_hole { 0 } else { self.room - 1 };
     }
+
+    /// Like [`Self::add`], for a DMA range of any length.
+    #[inline]
+    fn add_range(&mut self, (address, len): (u64, u32), depth: u32) {
+        let (skip, depth) = (address as usize % PAGE_SIZE, depth.max(1));
+        let (end, room) = (skip + len as usize, if skip == 0 { self.room } else { 0 });
+        let pages = end.div_ceil(PAGE_SIZE) as u32;
+        let more = pages.saturating_sub(room).div_ceil(depth);
+        self.total += more;
+        self.room = match end % PAGE_SIZE {
+            0 => room + more * depth - pages,
+            _ => 0,
+        };
+    }
 }
 
 /// Memory that is cut up for its regions. One layout serves all of a connection's transfers.
 #[derive(Default)]
 pub(crate) struct TransferLayout {
     bvecs: Table<bio_vec>,
-    /// Each region, cut to the length that is used, with the number of its bvecs. Each takes at
-    /// least one send queue entry.
+    /// DMA ranges, in place of the bvecs, if all of the memory is mapped already.
+    ranges: Table<(u64, u32)>,
+    /// Each region, cut to the length that is used, with the number of its bvecs or ranges. Each takes
+    /// at least one send queue entry.
     pub(crate) parts: Table<(Region, usize)>,
 }
 
@@ -83,17 +103,57 @@ pub(crate) struct TransferLayout {
 unsafe impl Send for TransferLayout {}
 
 impl TransferLayout {
-    /// Fills the regions in turn with `chunks`, and returns what that takes: the most send queue
-    /// entries, and the MRs that it cannot do without.
-    pub(crate) fn cut<'a>(
+    /// Fills the regions in turn with the submission's memory, and returns what that takes: the most
+    /// send queue entries, and the MRs that it cannot do without.
+    #[inline(always)]
+    pub(crate) fn cut(
+        &mut self,
+        qp: &OwnedQp,
+        submission: &Submission<'_>,
+        regions: &[Region],
+        direction: Direction,
+    ) -> Result<Cost> {
+        self.bvecs.clear();
+        self.ranges.clear();
+        self.parts.clear();
+        let (keeper, buffer) = (&qp.domain.kept.0, &submission.buffer);
+        let (contents, bytes) = match submission.sources {
+            [] => (buffer.contents(), 0..buffer.len()),
+            [only] => (only.contents(), only.range()),
+            several => return self.cut_several(qp, several, regions),
+        };
+        match (contents.use_on(keeper), submission.sources) {
+            (Some(all), _) => self.cut_mapped(qp, clip(all, bytes), regions, direction),
+            (None, [only]) => self.cut_chunks(qp, only.chunks(), regions, direction),
+            (None, _) => self.cut_chunks(qp, buffer.chunks(), regions, direction),
+        }
+    }
+
+    fn cut_several(
+        &mut self,
+        qp: &OwnedQp,
+        sources: &[Frozen],
+        regions: &[Region],
+    ) -> Result<Cost> {
+        let (keeper, direction) = (&qp.domain.kept.0, Direction::Write);
+        let mapped = sources.iter().filter_map(|source| {
+            let all = source.contents().use_on(keeper)?;
+            Some(clip(all, source.range()))
+        });
+        let chunks = sources.iter().flat_map(Frozen::chunks);
+        match mapped.clone().count() == sources.len() {
+            true => self.cut_mapped(qp, mapped.flatten(), regions, direction),
+            false => self.cut_chunks(qp, chunks, regions, direction),
+        }
+    }
+
+    fn cut_chunks<'a>(
         &mut self,
         qp: &OwnedQp,
         mut chunks: impl Iterator<Item = &'a [u8]>,
         regions: &[Region],
         direction: Direction,
     ) -> Result<Cost> {
-        self.bvecs.clear();
-        self.parts.clear();
         let (limits, mut total) = (&qp.limits, Cost::default());
         let mut chunk = chunks.next().ok_or(EINVAL)?;
         for &region in regions.iter().filter(|region| region.len > 0) {
@@ -110,19 +170,74 @@ impl TransferLayout {
                     rest
                 };
             }
-            let (bvecs, len) = (self.bvecs.len() - first, region.len - left as u32);
-            let region = Region { len, ..region };
-            self.parts.push((region, bvecs), GFP_KERNEL)?;
-            let cost = limits.cost_of(bvecs as u32, mrs.total, direction, qp.force_mr);
-            total.wrs = total.wrs.saturating_add(cost.wrs);
-            total.mrs = total.mrs.saturating_add(cost.mrs);
+            let (pieces, len) = (self.bvecs.len() - first, region.len - left as u32);
+            self.add_part(
+                qp,
+                (Region { len, ..region }, pieces),
+                mrs,
+                direction,
+                &mut total,
+            )?;
             if chunk.is_empty() {
-                let read = direction == Direction::Read;
-                total.mrs *= u32::from(limits.policy(qp.force_mr).requires_mr(read));
                 return Ok(total);
             }
         }
         Err(EMSGSIZE)
+    }
+
+    fn cut_mapped(
+        &mut self,
+        qp: &OwnedQp,
+        mut ranges: impl Iterator<Item = (u64, u32)>,
+        regions: &[Region],
+        direction: Direction,
+    ) -> Result<Cost> {
+        let (mut total, (mut address, mut rest)) = (Cost::default(), ranges.next().ok_or(EINVAL)?);
+        for &region in regions.iter().filter(|region| region.len > 0) {
+            let (first, mut left) = (self.ranges.len(), region.len);
+            let mut mrs = MrCount::default();
+            while left > 0 && rest > 0 {
+                let now = left.min(rest);
+                self.ranges.push((address, now), GFP_KERNEL)?;
+                mrs.add_range((address, now), qp.limits.mr_depth);
+                left -= now;
+                (address, rest) = match rest - now {
+                    0 => ranges.next().unwrap_or_default(),
+                    rest => (address + u64::from(now), rest),
+                };
+            }
+            let (pieces, len) = (self.ranges.len() - first, region.len - left);
+            self.add_part(
+                qp,
+                (Region { len, ..region }, pieces),
+                mrs,
+                direction,
+                &mut total,
+            )?;
+            if rest == 0 {
+                return Ok(total);
+            }
+        }
+        Err(EMSGSIZE)
+    }
+
+    #[inline(always)]
+    fn add_part(
+        &mut self,
+        qp: &OwnedQp,
+        part: (Region, usize),
+        mrs: MrCount,
+        direction: Direction,
+        total: &mut Cost,
+    ) -> Result {
+        self.parts.push(part, GFP_KERNEL)?;
+        let (limits, read) = (&qp.limits, direction == Direction::Read);
+        let cost = limits.cost_of(part.1 as u32, mrs.total, direction, qp.force_mr);
+        total.wrs = total.wrs.saturating_add(cost.wrs);
+        if limits.policy(qp.force_mr).requires_mr(read) {
+            total.mrs = total.mrs.saturating_add(cost.mrs);
+        }
+        Ok(())
     }
 }
 
@@ -153,7 +268,7 @@ impl Transfer {
     ///
     /// # Safety
     ///
-    /// No context may be live. The memory that `layout` was last cut from must stay allocated until
+    /// No context may be live, and `layout` must have been cut for `qp`. The memory that `layout` was last cut from must stay allocated until
     /// [`Self::unmap`], and meanwhile be neither written nor, for a READ, read.
     #[inline(always)]
     pub(crate) unsafe fn init(
@@ -162,21 +277,27 @@ impl Transfer {
         layout: &TransferLayout,
         direction: Direction,
     ) -> Result<u32> {
-        let (mut wrs, mut rest) = (0u32, layout.bvecs.as_slice());
-        for (region, bvecs) in &layout.parts {
+        let (mut wrs, mut first) = (0u32, 0);
+        for &(region, pieces) in &layout.parts {
             if self.contexts.len() == self.live {
                 self.contexts
                     .push(KBox::pin(RawCtx::new(), GFP_KERNEL)?, GFP_KERNEL)?;
             }
             let mut remote = Remote::new(direction, region.addr, region.key);
             remote.force_mr = qp.force_mr;
-            let own;
-            (own, rest) = rest.split_at(*bvecs);
-            // SAFETY: The pages stay allocated, as the caller promises.
-            let own = unsafe { Bvecs::from_slice(own, 0, region.len)? };
             let (context, port) = (&self.contexts[self.live], qp.domain.port);
-            // SAFETY: The context is idle and pinned, and the caller leaves the pages to the device.
-            let entries = unsafe { context.init_bvec(qp.as_qp(), port, own, remote)? };
+            let own = first..first + pieces;
+            first = own.end;
+            let entries = if let Some(bvecs) = layout.bvecs.get(own.clone()) {
+                // SAFETY: The pages stay allocated, as the caller promises.
+                let bvecs = unsafe { Bvecs::from_slice(bvecs, 0, region.len)? };
+                // SAFETY: The context is idle and pinned, and the caller leaves the pages to the device.
+                unsafe { context.init_bvec(qp.as_qp(), port, bvecs, remote)? }
+            } else {
+                let ranges = layout.ranges.get(own).ok_or(EINVAL)?;
+                // SAFETY: The same. They are mapped for as long as the memory and the QP exist.
+                unsafe { context.init_mapped(qp.as_qp(), port, ranges, remote)? }
+            };
             wrs = wrs.saturating_add(entries);
             self.live += 1;
         }

@@ -123,6 +123,7 @@ impl Inner {
         if let Some(mut callbacks) = callbacks {
             // Nothing can start or arrive any more, so one round has all that is left.
             self.engine().deliver(&mut callbacks);
+            self.mailbox.finish(&mut callbacks);
             let status = self.status.lock();
             let ending = status.ending(status.closing.unwrap_or(ENOTCONN));
             drop(status);
