@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How a host gets the namespace, so that it cannot take it for that of an earlier load.
+//! How a host gets the namespace in RAM, so that it cannot take it for that of an earlier load.
 //!
 //! A new UUID is not enough: a host that reconnects sends its waiting I/O before it looks at that.
 //! So a host that is new to this load finds no namespace, and gives up any disk that it had. Then
 //! an asynchronous event makes it look again, and the namespace is attached.
 
-use crate::command::Command;
+use crate::{command::Command, name::Nqn};
 use core::net::IpAddr;
-use kernel::sync::{new_mutex, Mutex};
+use kernel::sync::{
+    atomic::{Atomic, Relaxed},
+    new_mutex, Mutex,
+};
 use rdma_rw_rs::{conn::Path, prelude::*};
-
-pub(crate) type HostNqn = [u8; 256];
 
 /// One more makes the oldest lose its disk when it next reconnects.
 const MAX_HOSTS: usize = 256;
@@ -19,12 +20,12 @@ const MAX_HOSTS: usize = 256;
 /// A host on one path. On another path it may still have an earlier load's disk.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Host {
-    nqn: HostNqn,
+    nqn: Nqn,
     addresses: [IpAddr; 2],
 }
 
 impl Host {
-    pub(crate) fn new(nqn: HostNqn, path: &Path) -> Self {
+    pub(crate) fn new(nqn: Nqn, path: &Path) -> Self {
         let addresses = [path.local.ip(), path.peer.ip()];
         Self { nqn, addresses }
     }
@@ -35,12 +36,15 @@ impl Host {
 pub(crate) struct Attached {
     #[pin]
     hosts: Mutex<KVVec<Host>>,
+    /// Counts the hosts that were added.
+    generation: Atomic<u32>,
 }
 
 impl Attached {
     pub(crate) fn new() -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
             hosts <- new_mutex!(KVVec::with_capacity(MAX_HOSTS, GFP_KERNEL)?),
+            generation: Atomic::new(0),
         })
     }
 
@@ -48,8 +52,15 @@ impl Attached {
         self.hosts.lock().contains(host)
     }
 
+    pub(crate) fn generation(&self) -> u32 {
+        self.generation.load(Relaxed)
+    }
+
     pub(crate) fn add(&self, host: Host) -> Result {
         let mut hosts = self.hosts.lock();
+        if !hosts.contains(&host) {
+            self.generation.add(1, Relaxed);
+        }
         hosts.retain(|other| *other != host);
         if hosts.len() == MAX_HOSTS {
             hosts.remove(0)?;
@@ -66,11 +77,19 @@ pub(crate) struct Notice {
     /// The host has been shown that there is no namespace.
     pub(crate) is_due: bool,
     pub(crate) was_sent: bool,
+    /// [`Attached::generation`] when the host last heeded the event.
+    pub(crate) generation: u32,
 }
 
 impl Notice {
     /// The log of changed namespaces, which the host reads before it looks again.
     pub(crate) const LOG_PAGE: u64 = 0x04;
+
+    /// A host with two paths refuses the new namespace on one while the other still has the old one.
+    /// So it is told to look again once another path has been attached.
+    pub(crate) fn repeat_if_stale(&mut self, attached: &Attached) {
+        self.is_due |= self.was_sent && self.generation != attached.generation();
+    }
 
     /// The request and its result, once it can be answered.
     pub(crate) fn take(&mut self) -> Option<(Command, u64)> {

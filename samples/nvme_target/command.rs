@@ -2,10 +2,14 @@
 
 //! NVMe's commands and statuses. Numbers are little-endian, at the specification's offsets.
 
-use kernel::sizes::SZ_1M;
+use core::ops::Range;
+use kernel::{page::PAGE_SIZE, sizes::SZ_1M};
 use rdma_rw_rs::{conn::Region, prelude::*};
 
 pub(crate) const FABRICS: u8 = 0x7f;
+pub(crate) const READ: u8 = 0x02;
+/// The most data in a command's capsule.
+pub(crate) const IN_CAPSULE: usize = PAGE_SIZE;
 /// The most data of one command.
 pub(crate) const MAX_DATA: usize = SZ_1M;
 
@@ -20,14 +24,18 @@ pub(crate) enum Status {
     SglType = 0x11,
     SglOffset = 0x16,
     LbaRange = 0x80,
+    CapacityExceeded = 0x81,
     EventRequestLimit = 0x105,
     InvalidLogPage = 0x109,
     ConnectFormat = 0x180,
     ConnectParameter = 0x182,
+    ConnectHost = 0x184,
+    WriteFault = 0x280,
+    UnrecoveredRead = 0x281,
 }
 
 impl Status {
-    /// The last field of a completion. Only a want of memory is worth a retry.
+    /// The last field of a completion. Only a passing fault of the target's is worth a retry.
     pub(crate) fn field(self) -> u16 {
         (self as u16) << 1 | u16::from(self != Self::Internal) << 15
     }
@@ -75,8 +83,18 @@ impl Command {
         (self.0[0], if self.0[0] == FABRICS { self.0[4] } else { 0 })
     }
 
-    pub(crate) fn id(&self) -> u16 {
-        self.field(2, 2) as u16
+    #[inline]
+    pub(crate) fn reply_to(&self) -> ReplyTo {
+        let (region, invalidates) = match self.data() {
+            Ok(Data::AtHost { region, invalidate }) => (Some(region), invalidate),
+            _ => (None, false),
+        };
+        ReplyTo {
+            id: self.field(2, 2) as u16,
+            is_read: self.0[0] == READ,
+            region,
+            invalidates,
+        }
     }
 
     pub(crate) fn namespace(&self) -> u64 {
@@ -87,6 +105,7 @@ impl Command {
         matches!(self.opcode(), (FABRICS, code) | (code, _) if code & 3 == 1 && code != FABRICS)
     }
 
+    #[inline]
     pub(crate) fn data(&self) -> Result<Data, Status> {
         // Neither fused nor with PRPs.
         Status::InvalidField.unless(self.0[1] & 0xc3 == 0x40)?;
@@ -118,4 +137,24 @@ impl Data {
             Self::AtHost { region, .. } => region.len as usize,
         }
     }
+}
+
+/// All that it takes to answer a command.
+#[derive(Clone, Copy)]
+pub(crate) struct ReplyTo {
+    pub(crate) id: u16,
+    pub(crate) is_read: bool,
+    /// The host's memory, and whether the answer is to invalidate its key.
+    pub(crate) region: Option<Region>,
+    pub(crate) invalidates: bool,
+}
+
+/// What a queue wants to be reminded of when an operation is done. It is small, since it is moved.
+pub(crate) enum Op {
+    /// The READ of a command's data from the host.
+    Fetch(KBox<Command>),
+    /// The disk's read, write or flush.
+    Disk(ReplyTo),
+    /// The disk's discard of one range, with the command's other ranges.
+    Discard(KBox<(ReplyTo, KVec<Range<u64>>)>),
 }

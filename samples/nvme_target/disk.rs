@@ -1,92 +1,119 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The namespace: a table of immutable pages.
+//! One I/O queue's way to the disk.
 //!
-//! A read shares the pages with the connection, and a write puts the pages that its data arrived in
-//! into the table. So nothing is copied, and a read never sees a page change under it.
+//! A command's data is in one buffer from the pool, which the disk and the connection have in turn.
+//! So it is never copied, and only the disk's driver has to map it.
 
-use core::{mem, ops::Range};
-use kernel::{
-    page::PAGE_SIZE,
-    sizes::SZ_1M,
-    sync::{new_mutex, Mutex},
+use crate::{
+    command::{Command, Op, ReplyTo, Status, IN_CAPSULE},
+    io::Task,
+    outbox::Reply,
 };
+use core::ops::Range;
 use rdma_rw_rs::{
-    conn::{nonce, Buffer, Frozen},
+    conn::{Buffer, BufferCache, BufferPool, Queue, Region},
+    disk::{Disk, Io},
     prelude::*,
 };
 
-pub(crate) const BLOCK_SHIFT: u32 = 9;
+/// `None` while the disk has the command.
+pub(crate) type Progress = Result<Option<Reply>, Status>;
 
-#[pin_data]
-pub(crate) struct Disk {
-    pub(crate) blocks: u64,
-    /// New with every load, as the contents are.
-    pub(crate) uuid: [u8; 16],
-    #[pin]
-    pages: Mutex<KVVec<Frozen>>,
+pub(crate) struct DiskQueue {
+    disk: Disk,
+    buffers: BufferCache,
+    /// Commands that the pool had no buffer for, oldest first.
+    waiting: KVec<(Command, Region)>,
 }
 
-/// The pages that `bytes` lie in, each with the part of it that they cover.
-fn pages_of(bytes: Range<usize>) -> impl DoubleEndedIterator<Item = (usize, Range<usize>)> {
-    (bytes.start / PAGE_SIZE..bytes.end.div_ceil(PAGE_SIZE)).map(move |index| {
-        let start = index * PAGE_SIZE;
-        (
-            index,
-            bytes.start.saturating_sub(start)..(bytes.end - start).min(PAGE_SIZE),
-        )
-    })
-}
-
-fn random_uuid() -> Result<[u8; 16]> {
-    let mut uuid = nonce::<16>()?;
-    // The version and the variant.
-    (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x40, uuid[8] & 0x3f | 0x80);
-    Ok(uuid)
-}
-
-impl Disk {
-    /// Every page starts as the same page of zeroes.
-    pub(crate) fn new(mib: u32) -> impl PinInit<Self, Error> {
-        let len = mib as usize * SZ_1M;
-        try_pin_init!(Self {
-            blocks: Some(len as u64 >> BLOCK_SHIFT).filter(|&blocks| blocks > 0).ok_or(EINVAL)?,
-            uuid: random_uuid()?,
-            pages <- new_mutex!({
-                let mut pages = KVVec::with_capacity(len / PAGE_SIZE, GFP_KERNEL | __GFP_NOWARN)?;
-                pages.extend_with(len / PAGE_SIZE, Buffer::new(PAGE_SIZE)?.freeze()?, GFP_KERNEL)?;
-                pages
-            }),
+impl DiskQueue {
+    pub(crate) fn new(queue: &Queue<Op>, disk: &Disk, pool: &BufferPool) -> Result<Self> {
+        Ok(Self {
+            disk: disk.clone(),
+            buffers: queue.buffers(pool)?,
+            waiting: KVec::new(),
         })
     }
 
-    pub(crate) fn read(&self, bytes: Range<usize>, into: &mut KVec<Frozen>) -> Result {
-        into.reserve(bytes.len() / PAGE_SIZE + 2, GFP_KERNEL)?;
-        let pages = self.pages.lock();
-        for (index, part) in pages_of(bytes) {
-            into.push(pages.get(index).ok_or(EINVAL)?.slice(part)?, GFP_KERNEL)?;
+    /// A buffer for a command whose data is at the host. With `None` the command waits, for `ready`.
+    pub(crate) fn admit(&mut self, command: &Command, region: Region) -> Result<Option<Buffer>> {
+        if self.waiting.is_empty() {
+            match self.buffers.get(region.len as usize) {
+                Err(EAGAIN) => (),
+                other => return other.map(Some),
+            }
         }
-        Ok(())
+        self.waiting.push((*command, region), GFP_KERNEL)?;
+        Ok(None)
     }
 
-    /// Returns a page that was replaced, if no read still shares it.
-    pub(crate) fn write(&self, offset: usize, mut data: Buffer) -> Result<Option<Buffer>> {
-        let mut replaced = None;
-        for (index, part) in pages_of(offset..offset + data.len()).rev() {
-            let mut new = match data.len() - part.len() {
-                0 => mem::take(&mut data),
-                at => data.split_off(at)?,
-            };
-            let mut pages = self.pages.lock();
-            let page = pages.get_mut(index).ok_or(EINVAL)?;
-            // Anything but a whole page in one piece is copied over a copy of the old one.
-            if new.len() < PAGE_SIZE || new.chunks().len() > 1 {
-                let mut merged = Buffer::from_slice(page.chunks().next().ok_or(EINVAL)?)?;
-                new.copy_to(0, &mut merged.chunks_mut().next().ok_or(EINVAL)?[part])?;
-                new = merged;
-            }
-            replaced = Some(mem::replace(page, new.freeze()?));
+    /// The command that has waited longest, if there is a buffer for it now.
+    pub(crate) fn resume(&mut self) -> Option<(Command, Region, Result<Buffer>)> {
+        let buffer = self.buffers.get(self.waiting.first()?.1.len as usize);
+        if let Err(EAGAIN) = buffer {
+            return None;
         }
-        Ok(replaced.and_then(Frozen::thaw))
+        let (command, region) = self.waiting.remove(0).ok()?;
+        Some((command, region, buffer))
+    }
+
+    /// For the next capsule's data to land in. That cannot wait, so without one the connection
+    /// allocates.
+    pub(crate) fn spare(&self) -> Buffer {
+        self.buffers.get(IN_CAPSULE).unwrap_or_default()
+    }
+
+    /// `data` is a write's source or a read's sink.
+    #[inline]
+    pub(crate) fn start(
+        &self,
+        queue: &Queue<Op>,
+        to: ReplyTo,
+        task: Task,
+        data: Buffer,
+    ) -> Progress {
+        let io = match task {
+            Task::Read(bytes) => Io::read(bytes.start, data),
+            Task::Write { offset, is_fua } => Io::write(offset, data).fua(is_fua),
+            Task::Flush => Io::flush(),
+            Task::Discard(ranges) => {
+                let rest = KBox::new((to, ranges), GFP_KERNEL);
+                return self.discard(queue, rest.map_err(Error::from)?);
+            }
+        };
+        self.post(queue, Op::Disk(to), io)
+    }
+
+    /// Discards the next range, if there is one.
+    pub(crate) fn discard(
+        &self,
+        queue: &Queue<Op>,
+        mut rest: KBox<(ReplyTo, KVec<Range<u64>>)>,
+    ) -> Progress {
+        let Some(Range { start, end }) = rest.1.pop() else {
+            return Ok(Some(Reply::default()));
+        };
+        self.post(queue, Op::Discard(rest), Io::discard(start, end - start))
+    }
+
+    #[inline]
+    fn post(&self, queue: &Queue<Op>, op: Op, io: Io) -> Progress {
+        self.disk.post(queue, op, io).map_err(Error::from)?;
+        Ok(None)
+    }
+}
+
+/// What the host is told once the disk is done with a command.
+#[inline]
+pub(crate) fn reply(is_read: bool, data: Buffer, status: Result) -> Result<Reply, Status> {
+    match status {
+        Ok(()) if is_read => Reply::new(0, data),
+        Ok(()) => Ok(Reply::default()),
+        Err(ENOMEM | EAGAIN | ETIMEDOUT) => Err(Status::Internal),
+        Err(ENOSPC) => Err(Status::CapacityExceeded),
+        Err(EOPNOTSUPP) => Err(Status::InvalidOpcode),
+        Err(_) if is_read => Err(Status::UnrecoveredRead),
+        Err(_) => Err(Status::WriteFault),
     }
 }

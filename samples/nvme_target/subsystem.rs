@@ -3,47 +3,54 @@
 //! What all queues share: the namespace, and which I/O queues belong to which controller.
 
 use crate::{
-    attachment::{Attached, HostNqn},
-    command::Status,
-    disk::Disk,
+    command::{Op, Status},
+    name::Nqn,
+    namespace::Namespace,
+    settings::Access,
 };
-use kernel::sync::{new_mutex, Mutex};
+use kernel::sync::{
+    atomic::{Atomic, Relaxed},
+    new_mutex, Mutex,
+};
 use rdma_rw_rs::{conn::Queue, prelude::*};
 
-pub(crate) const NQN: &str = "nqn.2026-12.org.example:rdma-rw-rs";
-pub(crate) const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 pub(crate) const MAX_DEPTH: u16 = 128;
 pub(crate) const MAX_IO_QUEUES: u16 = 64;
 const MAX_CONTROLLERS: usize = 16;
 
-/// What a queue wants back when a batch is done: the command whose data was READ.
-pub(crate) type Op = Option<crate::command::Command>;
-
 struct Controller {
     id: u16,
     /// `Some` while it is enabled, and takes I/O queues of that host.
-    host: Option<HostNqn>,
+    host: Option<Nqn>,
     io_queues: KVec<(u16, Queue<Op>)>,
 }
 
 #[pin_data]
 pub(crate) struct Subsystem {
-    #[pin]
-    pub(crate) disk: Disk,
-    #[pin]
-    pub(crate) attached: Attached,
+    pub(crate) nqn: Nqn,
+    pub(crate) namespace: Namespace,
+    pub(crate) access: Access,
+    /// Not zero once the log has named a caller that was turned away.
+    has_explained: Atomic<i32>,
     /// With the last ID that was given out.
     #[pin]
     controllers: Mutex<(KVec<Controller>, u16)>,
 }
 
 impl Subsystem {
-    pub(crate) fn new(disk: impl PinInit<Disk, Error>) -> impl PinInit<Self, Error> {
+    pub(crate) fn new(nqn: Nqn, namespace: Namespace, access: Access) -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
-            disk <- disk,
-            attached <- Attached::new(),
+            nqn,
+            namespace,
+            access,
+            has_explained: Atomic::new(0),
             controllers <- new_mutex!((KVec::with_capacity(MAX_CONTROLLERS, GFP_KERNEL)?, 0)),
         })
+    }
+
+    /// Only the first is logged, or a caller could fill the log.
+    pub(crate) fn is_first_refusal(&self) -> bool {
+        self.has_explained.xchg(1, Relaxed) == 0
     }
 
     /// Returns the ID, or `None` if there are too many.
@@ -73,7 +80,7 @@ impl Subsystem {
     }
 
     /// Enables a controller for a host. `None` disables it, which ends its I/O queues.
-    pub(crate) fn set_host(&self, id: u16, host: Option<HostNqn>) {
+    pub(crate) fn set_host(&self, id: u16, host: Option<Nqn>) {
         if let Some(controller) = self.controllers.lock().0.iter_mut().find(|c| c.id == id) {
             controller.host = host;
             if host.is_none() {
@@ -88,7 +95,7 @@ impl Subsystem {
     pub(crate) fn add_io_queue(
         &self,
         id: u16,
-        host: &HostNqn,
+        host: &Nqn,
         qid: u16,
         queue: &Queue<Op>,
     ) -> Result<(), Status> {
