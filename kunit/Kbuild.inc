@@ -62,6 +62,7 @@ $(eval $(call c_module,rw_bench_dma,bench/dma bench/steps))
 $(eval $(call c_module,swiotlb_hog,modules/swiotlb_hog))
 $(eval $(call c_module,mr_hog,modules/mr_hog))
 ifeq ($(CONFIG_X86_64),y)
+$(eval $(call c_module,meter,bench/meter))
 $(eval $(call c_module,failing_alloc,modules/failing_alloc))
 endif
 endif

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """What `make bench` measures, and how it shows the results."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 
 from rig import guest
@@ -8,7 +9,7 @@ from rig.progress import RigError, say
 
 
 def lines_from_guest(flags: str, command: Sequence[str]) -> list[list[str]]:
-    options = guest.parse(flags.split())
+    options = guest.parse(shlex.split(flags))
     say(f"scripts/vm {flags} -- {' '.join(command)}")
     outcome = guest.run(guest.prepare(options), options, command, echo=False)
     if outcome.status != 0:

@@ -27,7 +27,7 @@ def _measure(arguments: Sequence[str]) -> Profiles:
     return profiles
 
 
-def _demangled(symbols: Iterable[str]) -> dict[str, str]:
+def demangled(symbols: Iterable[str]) -> dict[str, str]:
     names = sorted(set(symbols))
     plain = subprocess.check_output(root.command(["c++filt", *names]), text=True).splitlines()
     return dict(zip(names, (_MODULES.sub("", name) for name in plain), strict=True))
@@ -46,7 +46,7 @@ def _totals(profiles: Profiles) -> str:
 def report() -> str:
     one_cpu = _measure(list(KINDS))
     two_cpus = _measure([*KINDS, "two_cpus=1", "only_bytes=16384"])
-    names = _demangled(function for both in one_cpu.values() for function in both["rust"])
+    names = demangled(function for both in one_cpu.values() for function in both["rust"])
     sections = {}
     for shape, both in one_cpu.items():
         c, rust = both["c"], both["rust"]

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The safe API beside C on raw verbs, and the sample NVMe-oF target beside nvmet."""
+"""The safe API beside C on raw verbs."""
 
 from . import lines_from_guest, table
 
@@ -30,13 +30,3 @@ def report() -> str:
         for title, (name, base) in _OPERATIONS.items()
     ]
     return table(["instructions", "C", "safe API", "ratio"], rows)
-
-
-def target_report() -> str:
-    cost = _measure("--c", "bench-target")
-    jobs = [name.removeprefix("c ") for name in cost if name.startswith("c ")]
-    rows = [[*job.split(), *_compare(cost[f"c {job}"], cost[f"rust {job}"])] for job in jobs]
-    return (
-        "The whole guest's instructions for each I/O; with 1 ms of delay, its nanoseconds.\n\n"
-        + table(["provider", "job", "depth", "nvmet", "sample", "ratio"], rows)
-    )
