@@ -9,7 +9,7 @@
 //! - `port`: a port's limits, and its way of mapping.
 //! - `window`: the peer's memory, and the MR by which it is reached.
 //! - `bed`: a connection, which stops before the memory of a failed transfer is released.
-//! - `shapes`: the lists that consumers pass.
+//! - `shapes`, `stopwatch`: the lists that consumers pass, and what a transfer's cost is read from.
 //! - `transfer`, `integrity`: one verified READ or WRITE, without and with T10-PI.
 //! - `checks`, `timing`: what the commands run.
 //! - `control`: `/dev/rdma_rw_check`.
@@ -33,6 +33,8 @@ mod port;
 mod report;
 #[path = "check/shapes.rs"]
 mod shapes;
+#[path = "check/stopwatch.rs"]
+mod stopwatch;
 #[path = "check/timing.rs"]
 mod timing;
 #[path = "check/transfer.rs"]

@@ -131,10 +131,11 @@ impl Bed<'_> {
     /// Runs `post_and_wait`. If that fails, this ends whatever it has left outstanding.
     pub(crate) fn settle<T>(&self, post_and_wait: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         // A device that answers at once would never let a wait notice the signal.
-        if current!().signal_pending() {
-            return Err(ERESTARTSYS.into());
-        }
-        post_and_wait().inspect_err(|_| {
+        let outcome = match current!().signal_pending() {
+            true => Err(ERESTARTSYS.into()),
+            false => post_and_wait(),
+        };
+        outcome.inspect_err(|_| {
             drain(self.local);
             drain(self.peer);
         })

@@ -15,7 +15,11 @@ use crate::{
     shapes::{Shape, ORDINARY, OTHERS},
     transfer::{self, Purpose, Way},
 };
+use kernel::time::{delay::fsleep, Delta};
 use rdma_rw_rs::prelude::*;
+
+/// Enough for a dozen firmware commands.
+const TIME_TO_GROW: Delta = Delta::from_millis(50);
 
 #[derive(Clone, Copy)]
 enum Check {
@@ -78,10 +82,19 @@ fn attempt(check: Check, port: &Port, tally: &Tally, way: &mut Option<Way>) -> O
         Check::Shape(code, shape) => {
             let (memory, (pieces, window)) = (shape.memory()?, shape.fit(port.mr_pages)?);
             Bed::run(port, code, (&memory, window), tally, |bed| {
-                every_way().try_for_each(|next| {
-                    transfer::run(bed, (shape, &pieces), *way.insert(next), Purpose::Check)
-                        .map(drop)
-                })
+                let mut round = || {
+                    every_way().try_for_each(|next| {
+                        *way = Some(next);
+                        transfer::run(bed, (shape, &pieces), next, Purpose::Check).map(drop)
+                    })
+                };
+                round()?;
+                // There the first READs use SGEs, while a workqueue allocates MRs for later ones.
+                if port.prefers_mrs && code == Code::Library && pieces.len() > 1 {
+                    fsleep(TIME_TO_GROW);
+                    round()?;
+                }
+                Ok(())
             })
         }
         Check::Integrity(_, protection) => {

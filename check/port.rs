@@ -16,6 +16,8 @@ pub(crate) struct Port {
     pub(crate) address: SocketAddr,
     /// The pages in an MR; 0 without fast registration.
     pub(crate) mr_pages: usize,
+    /// Whether a READ of many ranges is faster through an MR, as on mlx5.
+    pub(crate) prefers_mrs: bool,
     pub(crate) has_t10_pi: bool,
 }
 
@@ -34,6 +36,7 @@ impl Port {
         Ok(Self {
             address,
             mr_pages: usize::from(registers) * limits.max_fast_reg_page_list_len as usize,
+            prefers_mrs: limits.max_sgl_rd != 0,
             has_t10_pi: limits.kernel_cap_flags & u64::from(bindings::IBK_INTEGRITY_HANDOVER) != 0
                 && limits.sig_guard_cap & bindings::IB_GUARD_T10DIF_CRC as c_int != 0,
         })

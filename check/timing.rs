@@ -12,7 +12,7 @@ use crate::{
     port::Port,
     report::{Outcome, Report},
     shapes::{Shape, ORDINARY},
-    transfer::{self, Cost, Purpose, Way},
+    transfer::{self, Purpose, Way},
 };
 use kernel::time::{Instant, Monotonic};
 use rdma_rw_rs::prelude::*;
@@ -63,7 +63,13 @@ fn compare(
         if round >= FEWEST_ROUNDS && start.elapsed().as_millis() >= TIME_MS {
             break;
         }
-        for (bed, costs) in beds.iter().zip(&mut costs) {
+        // Neither always finds the caches and the scheduler as the other left them.
+        let [ours, theirs] = &mut costs;
+        let mut turns = [(beds[0], ours), (beds[1], theirs)];
+        if round % 2 == 1 {
+            turns.reverse();
+        }
+        for (bed, costs) in turns {
             match transfer::run(bed, list, way, Purpose::Timing) {
                 Ok(cost) => costs.push(cost, GFP_KERNEL)?,
                 Err(failure) => {
@@ -78,8 +84,8 @@ fn compare(
         costs[0].len(),
     );
     let [ours, theirs] = costs.map(|costs| {
-        let total = median(&costs, |cost| cost.total);
-        (total, median(&costs, |cost| cost.in_calls))
+        let total = median(costs.iter().map(|cost| cost.total));
+        (total, median(costs.iter().filter_map(|cost| cost.cpu)))
     });
     Ok(report.line(fmt!(
         "cost {form} {direction} {bytes} {rounds} {} {} {} {}",
@@ -90,12 +96,11 @@ fn compare(
     ))?)
 }
 
-fn median(costs: &[Cost], part: fn(&Cost) -> i64) -> i64 {
+/// 0 if there are no values.
+fn median(values: impl Iterator<Item = i64> + Clone) -> i64 {
     // Core's sorts keep buffers on the stack, and these lists are short.
-    let rank = |value| costs.iter().filter(|cost| part(cost) <= value).count();
-    let upper_half = costs
-        .iter()
-        .map(part)
-        .filter(|&value| 2 * rank(value) > costs.len());
+    let count = values.clone().count();
+    let rank = |value| values.clone().filter(|&other| other <= value).count();
+    let upper_half = values.clone().filter(|&value| 2 * rank(value) > count);
     upper_half.min().unwrap_or(0)
 }

@@ -10,12 +10,10 @@ use crate::{
     },
     report::{Failure, Outcome},
     shapes::Shape,
+    stopwatch::Stopwatch,
 };
 use core::{iter, ptr};
-use kernel::{
-    dma::DataDirection,
-    time::{Instant, Monotonic},
-};
+use kernel::dma::DataDirection;
 use rdma_rw_rs::{conn::nonce, prelude::*};
 
 /// How a list is passed, and which way its bytes go.
@@ -33,9 +31,9 @@ pub(crate) fn names((form, direction): Way) -> (&'static str, &'static str) {
 /// The nanoseconds that a transfer took.
 #[derive(Clone, Copy)]
 pub(crate) struct Cost {
-    /// In init, post and destroy.
-    pub(crate) in_calls: i64,
-    /// That, and the wait for the completion.
+    /// In init, post and destroy, unless the task lost the CPU there.
+    pub(crate) cpu: Option<i64>,
+    /// In those, and in the wait for the completion.
     pub(crate) total: i64,
 }
 
@@ -122,7 +120,7 @@ pub(crate) fn run(
     let mut contexts = prepare(bed, shape, pieces, way)?;
     let bytes = contexts.iter().map(|(_, call)| call.size as usize).sum();
 
-    let start = Instant::<Monotonic>::now();
+    let watch = Stopwatch::start();
     let mut wrs = 0;
     for (context, call) in contexts.iter_mut() {
         wrs = context
@@ -134,17 +132,17 @@ pub(crate) fn run(
         return Err(Failure::wrong(fmt!("init asks for {wrs} work requests")));
     }
     let posted = bed.settle(|| match shape.is_chained {
-        true => post_as_one(bed, &contexts, way.1).map(|()| start.elapsed()),
+        true => post_as_one(bed, &contexts, way.1).map(|()| None),
         false => {
             for (context, _) in contexts.iter() {
                 context.post(bed.cqe()).map_err(Failure::at("posting"))?;
             }
-            let posted = start.elapsed();
+            let posted = watch.cpu_ns();
             contexts.iter().try_for_each(|_| bed.await_completion())?;
             Ok(posted)
         }
     })?;
-    let completed = start.elapsed();
+    let completed = watch.elapsed_ns();
 
     bed.count(bytes);
     if purpose == Purpose::Check && bed.code != Code::IbCore && way.1 == READ {
@@ -154,11 +152,12 @@ pub(crate) fn run(
             "the local memory at the completion",
         )?;
     }
-    let start = Instant::<Monotonic>::now();
+    let watch = Stopwatch::start();
     for (context, call) in contexts.iter_mut() {
         context.destroy_as(*call);
     }
-    let destroyed = start.elapsed();
+    let destroyed = watch.cpu_ns();
+    let total = completed + watch.elapsed_ns();
 
     if way.1 != READ {
         bed.await_placement()?;
@@ -166,8 +165,10 @@ pub(crate) fn run(
     expected.verify(bed)?;
     bed.holds_no_mr()?;
     Ok(Cost {
-        in_calls: posted.as_nanos() + destroyed.as_nanos(),
-        total: completed.as_nanos() + destroyed.as_nanos(),
+        cpu: posted
+            .zip(destroyed)
+            .map(|(posted, destroyed)| posted + destroyed),
+        total,
     })
 }
 

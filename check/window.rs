@@ -129,6 +129,11 @@ impl<'a> Window<'a> {
             let error = to_result(loaded).err().unwrap_or(EMSGSIZE);
             return Err(Failure::Call("loading the peer's MR", error));
         }
+        // SAFETY: The MR is ours, and these fields are its consumer's to change.
+        let (lkey, rkey) = unsafe { (&mut (*mr).lkey, &mut (*mr).rkey) };
+        // Initiators change the key's last byte for each registration, so drivers may count on it.
+        let byte = u32::from((*rkey as u8).wrapping_add(1));
+        (*lkey, *rkey) = ((*lkey & !0xff) | byte, (*rkey & !0xff) | byte);
         Ok(window)
     }
 

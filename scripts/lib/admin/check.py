@@ -6,8 +6,6 @@ import json
 import os
 import platform
 import re
-import signal
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +13,6 @@ from ..version import version
 from . import AdminError, check_device, check_ports, check_text
 from .check_device import Device, Reply
 from .check_ports import Port
-from .transaction import ENDING_SIGNALS
 
 Record = dict[str, Any]
 
@@ -94,8 +91,8 @@ def _costs(reply: Reply) -> Iterator[Record]:
             "direction": direction,
             "bytes": size,
             "rounds": rounds,
-            "library": {"time_ns": our_time, "cpu_ns": our_cpu},
-            "ib_core": {"time_ns": their_time, "cpu_ns": their_cpu},
+            "library": {"time_ns": our_time, "cpu_ns": our_cpu or None},
+            "ib_core": {"time_ns": their_time, "cpu_ns": their_cpu or None},
         }
 
 
@@ -157,10 +154,6 @@ def run(addresses: list[str], as_json: bool) -> int:
     wanted = [check_ports.parse_address(address) for address in addresses]
     if os.geteuid() != 0:
         raise AdminError("only root may check")
-    # No signal may end the process before it has unloaded the module.
-    for number in (*ENDING_SIGNALS, signal.SIGPIPE):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
     text = check_text.Text(is_silent=as_json)
     with check_device.opened() as module:
         ports = check_ports.named(module, wanted) if wanted else check_ports.every(module)

@@ -7,8 +7,10 @@ import itertools
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from . import LIBRARY, AdminError
 from .transaction import ENDING_SIGNALS
@@ -55,20 +57,37 @@ def _is_loaded(module: str) -> bool:
     return Path("/sys/module", module).exists()
 
 
+def _hold_signals_back() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
+
+
+def _unwind(number: int, _frame: object) -> NoReturn:
+    # A second Ctrl-C must not cut the cleaning up short.
+    _hold_signals_back()
+    sys.exit(128 + number)
+
+
+def _unwind_at_signals(stack: contextlib.ExitStack) -> None:
+    """A reader that leaves, as `head` does, ends the process only after the stack has unwound."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+    for number in ENDING_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            stack.callback(signal.signal, number, signal.signal(number, _unwind))
+
+
 def _unload(modules: list[str]) -> None:
-    """A second Ctrl-C must not cut this short. rmmod refuses a module that has found a user."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
-    try:
-        for module in filter(_is_loaded, modules):
-            subprocess.run(["rmmod", module], stderr=subprocess.DEVNULL)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    """rmmod refuses a module that has found a user meanwhile."""
+    _hold_signals_back()
+    for module in filter(_is_loaded, modules):
+        subprocess.run(["rmmod", module], stderr=subprocess.DEVNULL)
 
 
 @contextlib.contextmanager
 def opened() -> Iterator[Device]:
     """Loads the module, and the library, for as long as they are needed."""
     with contextlib.ExitStack() as stack:
+        _unwind_at_signals(stack)
         lock = stack.enter_context(open(os.open(_LOCK, os.O_WRONLY | os.O_CREAT, 0o600), "w"))
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -10,8 +10,8 @@ def _size(size: int) -> str:
     return f"{size // 1024:,} KiB" if size >= 1024 else f"{size} bytes"
 
 
-def _microseconds(nanoseconds: int) -> str:
-    return f"{nanoseconds / 1000:,.2f}"
+def _microseconds(nanoseconds: int | None) -> str:
+    return f"{nanoseconds / 1000:,.2f}" if nanoseconds else "-"
 
 
 class Text:
@@ -29,7 +29,7 @@ class Text:
         self._gap = "\n"
         if "limits" not in port:
             return
-        driver = [port["driver"] or "built in", port["transport"], port["pci_id"]]
+        driver = [port["driver"] or "unknown", port["transport"], port["pci_id"]]
         limits = [f"{name} {value}" for name, value in port["limits"].items()]
         self._say(f"  driver    {', '.join(filter(None, driver))}")
         self._say(f"  firmware  {port['firmware'] or 'none'}")
@@ -46,16 +46,16 @@ class Text:
             detail += f", {check['mrs']} MR{'s at once' if check['mrs'] > 1 else ''}"
         self._say(f"  {word:8}{check['name']:26}{detail}")
 
+    def _row(self, title: str, *cells: str) -> None:
+        self._say(f"  {title:26}" + "".join(f" {cell:>9}" for cell in cells))
+
     def _timing(self, rows: list[Record]) -> None:
-        self._say(
-            f"  {'median, in microseconds':28}{'time':>12}{'ib_core':>12}{'CPU':>12}{'ib_core':>12}"
-        )
+        self._row("median, in microseconds", "time", "ib_core", "CPU", "ib_core", "rounds")
         for row in rows:
+            ours, theirs = row["library"], row["ib_core"]
+            costs = ours["time_ns"], theirs["time_ns"], ours["cpu_ns"], theirs["cpu_ns"]
             title = f"{_size(row['bytes'])} {row['list']} {row['direction']}"
-            costs = (
-                row[code][part] for part in ("time_ns", "cpu_ns") for code in ("library", "ib_core")
-            )
-            self._say(f"  {title:28}{''.join(f'{_microseconds(cost):>12}' for cost in costs)}")
+            self._row(title, *map(_microseconds, costs), str(row["rounds"]))
 
     def conclusion(self, port: Record) -> None:
         if port["timing"]:
