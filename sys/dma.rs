@@ -76,8 +76,8 @@ impl Unmap {
     }
 }
 
-/// With it, the DMA API refuses a mapping that would need syncs.
-const SHARED: c_ulong = bindings::DMA_ATTR_REQUIRE_COHERENT as c_ulong;
+/// Memory that is shared needs no sync, and an unmap must copy nothing over what the CPU has written.
+const SHARED: c_ulong = bindings::DMA_ATTR_SKIP_CPU_SYNC as c_ulong;
 
 /// Who gets to see a mapping's bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -293,6 +293,7 @@ impl DmaDevice {
     }
 
     /// Whether the CPU and the device always see the same bytes in a whole page that is mapped now.
+    /// `DMA_ATTR_REQUIRE_COHERENT` would ask the DMA API itself, but is not for kernel memory.
     pub(crate) fn can_share(&self) -> bool {
         // SAFETY: The device is valid.
         let is_coherent = unsafe { bindings::rs_shim_dev_is_dma_coherent(self.as_raw()) };

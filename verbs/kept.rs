@@ -58,10 +58,10 @@ impl State {
 
     /// # Safety
     ///
-    /// The entry must have just been taken from the list, and no request that names it be posted.
+    /// The entry must be mapped and in no list, and no request that names it be posted.
     unsafe fn unmap(&self, entry: &Entry) {
         if let Some(dma) = self.device().and_then(Device::dma) {
-            // SAFETY: It was in the list, so it is mapped for this device.
+            // SAFETY: It is mapped for this device, as the caller promises.
             unsafe { dma.unmap_shared(entry.head, entry.pages.len() as u32) };
         }
     }
@@ -152,6 +152,16 @@ impl KeptMapping {
             // SAFETY: The list is ours and has no empty entry, and its memory outlives the mapping.
             Some(dma) => count = unsafe { dma.map_shared(head, count)? },
             None => (),
+        }
+        // Memory that is plugged in can make a device start to bounce.
+        if state
+            .device()
+            .and_then(Device::dma)
+            .is_some_and(|dma| !dma.can_share())
+        {
+            // SAFETY: It was just mapped, and no request names it.
+            unsafe { state.unmap(&entry) };
+            return Ok(None);
         }
         for mapped in entry.pages.iter().take(count as usize) {
             // There is room for every entry.
