@@ -15,6 +15,8 @@
 //!
 //! To write a protocol, start at [`conn`].
 
+#![warn(missing_debug_implementations)]
+
 mod c_api;
 pub mod conn;
 mod debug;

@@ -39,12 +39,13 @@ use super::{
     wait::{FifoWaiters, Waiters},
 };
 use crate::{
+    observe::{connections::During, failures},
     prelude::*,
     rw::WRS_PER_MR,
     sys::alloc::{NoIo, Table},
     verbs::{
         cm::CmId,
-        cq::{Completion, CqHandler, Tag},
+        cq::{Completion, CqHandler, Tag, FLUSHED},
         driver::Transport,
         wr::{self, SendKind, WrChain},
         Direction,
@@ -466,9 +467,19 @@ impl Engine {
                 unsafe { self.receives.complete(index, completion.arrival) };
                 self.receivers.wake_one();
             }
-            (Tag::Unsignalled | Tag::Last, Err(error)) => self.operations.fail(index, error),
+            (tag, Err(error)) => self.complete_with_error(tag, index, error),
             (Tag::Confirmation, Ok(())) => self.finish_close(),
-            (Tag::Unsignalled, Ok(())) | (Tag::Receive | Tag::Confirmation, Err(_)) => {}
+            (Tag::Unsignalled, Ok(())) => {}
+        }
+    }
+
+    #[cold]
+    fn complete_with_error(&mut self, tag: Tag, index: usize, error: Error) {
+        if let Tag::Unsignalled | Tag::Last = tag {
+            self.operations.fail(index, error);
+        }
+        if let Some(qp) = self.qp.as_deref().filter(|_| error != FLUSHED) {
+            failures::in_request(qp.as_qp(), During::Completion, error);
         }
     }
 

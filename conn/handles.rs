@@ -12,20 +12,12 @@ use crate::prelude::*;
 use kernel::{fmt, sync::Arc, time::Delta};
 
 /// Why [`Pending::wait`] has no success to report. `?` keeps only the error.
+#[derive(Debug)]
 pub enum WaitError {
     /// The time ran out (`ETIMEDOUT`) or a signal came (`EINTR`). The operation goes on.
     Unfinished(Error, Pending),
     /// The operation failed, and the connection has ended.
     Failed(Failure),
-}
-
-impl fmt::Debug for WaitError {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unfinished(error, _) => write!(out, "Unfinished({error:?})"),
-            Self::Failed(failure) => write!(out, "Failed({:?})", failure.error),
-        }
-    }
 }
 
 impl From<WaitError> for Error {

@@ -24,13 +24,15 @@ const ENDED: usize = 32;
 /// A QP that keeps failing in one way is logged this often, and so cannot drown out the others.
 const REPEAT_AFTER: Delta = Delta::from_secs(5);
 
-/// The call that failed.
+/// The step that failed.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum During {
     /// The QP's creation, for want of MRs.
     Create,
     Init,
     Post,
+    /// A work request of the safe API. A consumer sees its own completions.
+    Completion,
 }
 
 impl During {
@@ -39,6 +41,7 @@ impl During {
             Self::Create => c"create",
             Self::Init => c"init",
             Self::Post => c"post",
+            Self::Completion => c"completion",
         }
     }
 }

@@ -73,3 +73,10 @@ pub(crate) fn in_post(context: ContextId, qp: &Qp, error: Error) {
     context.error(qp, During::Post.name(), error);
     record(qp, During::Post, error, false);
 }
+
+/// A work request fails, and so ends a connection of the safe API. No context is known.
+#[cold]
+pub(crate) fn in_request(qp: &Qp, during: During, error: Error) {
+    ContextId::at(core::ptr::null::<()>()).error(qp, during.name(), error);
+    record(qp, during, error, true);
+}

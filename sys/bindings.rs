@@ -13,6 +13,7 @@
     clippy::undocumented_unsafe_blocks,
     dead_code,
     improper_ctypes,
+    missing_debug_implementations,
     missing_docs,
     non_camel_case_types,
     non_snake_case,

@@ -4,6 +4,7 @@
 
 use super::{operation::Holder, receive::Message, Ended, Engine};
 use crate::{
+    observe::{connections::During, failures},
     prelude::*,
     verbs::{cq::Tag, wr},
 };
@@ -24,7 +25,10 @@ impl Engine {
         // the QP is destroyed.
         Some(match unsafe { wr::post_message(qp.as_qp(), sge, cqe) } {
             Ok(()) => Ok(()),
-            Err(error) => self.refused(index, error, holder),
+            Err(error) => {
+                failures::in_request(qp.as_qp(), During::Post, error);
+                self.refused(index, error, holder)
+            }
         })
     }
 

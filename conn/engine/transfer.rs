@@ -10,6 +10,7 @@ use crate::{
         buffer::Frozen,
         config::Limits,
     },
+    observe::{connections::During, failures},
     prelude::*,
     rw::{Bvecs, Posting, RawCtx, Remote, WRS_PER_MR},
     sys::alloc::Table,
@@ -324,10 +325,11 @@ impl Transfer {
         next
     }
 
-    /// Counts a refused post, if this took part in it.
+    /// Reports a refused post, as a context's if this took part in it.
     pub(crate) fn post_failed(&self, qp: &Qp, error: Error) {
-        if let Some(context) = self.contexts[..self.live].first() {
-            RawCtx::post_failed(&**context, qp, error);
+        match self.contexts[..self.live].first() {
+            Some(context) => _ = RawCtx::post_failed(&**context, qp, error),
+            None => failures::in_request(qp, During::Post, error),
         }
     }
 

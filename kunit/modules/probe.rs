@@ -207,6 +207,7 @@ impl kernel::Module for Probe {
             13 => service::pools_shrink_and_grow_again()?,
             14 => service::clients_find_a_free_port()?,
             15 => service::forget_callers()?,
+            16 => service::fail_in_two_ways()?,
             _ => return Err(EINVAL),
         }
         Ok(Self { _kept: None })

@@ -123,3 +123,15 @@ pub(crate) fn forget_callers() -> Result {
     fsleep(Delta::from_millis(100));
     Ok(())
 }
+
+/// The script looks for both in the kernel's log.
+pub(crate) fn fail_in_two_ways() -> Result {
+    let mut config = crate::small();
+    let pair = Pair::new(RXE, &config)?;
+    let (_source, region) = pair.expose(Buffer::new(8)?, Access::Read)?;
+    let written = pair.peer.write(Buffer::new(8)?, region, LONG)?.wait(LONG);
+    ensure_eq!(written.err().map(Error::from), Some(EACCES));
+    config.receives = 0;
+    ensure_eq!(Pair::new(RXE, &config).err(), Some(EINVAL));
+    Ok(())
+}
