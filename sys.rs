@@ -21,11 +21,19 @@ pub(crate) mod workqueue;
 
 pub(crate) use alloc::block::{Block, BlockCache};
 use core::cell::UnsafeCell;
+use kernel::sync::atomic::Atomic;
 
 /// Keeps the path that calls it out of the straight line.
 #[cold]
 #[inline]
 pub(crate) fn cold() {}
+
+/// `READ_ONCE()`, for which `Atomic::load` would call C.
+#[inline(always)]
+pub(crate) fn read_once(word: &Atomic<usize>) -> usize {
+    // SAFETY: The word is valid and aligned, and only changed atomically.
+    unsafe { word.as_ptr().read_volatile() }
+}
 
 /// A fact about the running kernel that is learnt once, when the module loads.
 pub(crate) struct AtLoad<T>(UnsafeCell<T>);

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     compat::{new_spinlock_irq, SpinLockIrq},
     prelude::*,
-    sys::{alloc::Table, module::ModulePin, net::Namespace, sleeper},
+    sys::{alloc::Table, module::ModulePin, net::Namespace, read_once, sleeper},
     verbs::{
         cm::{CmCaller, CmEvent, CmHandler, CmId, NewId, Terms},
         cq::{Completion, CqHandler, FLUSHED},
@@ -102,7 +102,7 @@ pub(crate) struct Inner {
     #[pin]
     pub(crate) status: SpinLockIrq<Status>,
     /// Not zero while `status` has news for the engine.
-    news: Atomic<i32>,
+    news: Atomic<usize>,
     /// For the stage, the start of the end, and the end of teardown.
     #[pin]
     changed: CondVar,
@@ -375,7 +375,7 @@ impl<'a> EngineGuard<'a> {
 
     #[inline(always)]
     fn read_news(&mut self) {
-        if self.inner.news.load(Relaxed) != 0 {
+        if read_once(&self.inner.news) != 0 {
             apply_news(self.inner, &mut self.locked);
         }
     }

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     bindings::ib_device,
     prelude::*,
-    sys::AtLoad,
+    sys::{read_once, AtLoad},
     verbs::{Client, ClientRegistration, Device},
 };
 use core::ptr;
@@ -47,13 +47,6 @@ static CLIENT: Client = Client::new();
 fn place(device: &Device) -> (&'static Atomic<usize>, &'static Atomic<usize>) {
     let place = device.index() as usize % PLACES;
     (&CACHE.devices[place], &CACHE.counters[place])
-}
-
-/// `READ_ONCE()`, for which `Atomic::load` would call C.
-#[inline(always)]
-fn read_once(word: &Atomic<usize>) -> usize {
-    // SAFETY: The word is valid and aligned, and only changed atomically.
-    unsafe { word.as_ptr().read_volatile() }
 }
 
 /// The device's counters. Safe in any context.
