@@ -313,12 +313,23 @@ impl BufferCache {
     /// | `E2BIG` | It would pass [`BufferPool::MAX_LEN`], or the limit even of an empty pool |
     /// | `ENOTCONN` | It needs a new buffer, and the connection has ended |
     pub fn get(&self, len: usize) -> Result<Buffer> {
+        self.take(len, true)
+    }
+
+    /// Like [`Self::get`], for a caller that will do without. It takes no turn, so nothing is set aside
+    /// for it that others might wait for.
+    pub fn try_get(&self, len: usize) -> Option<Buffer> {
+        self.take(len, false).ok()
+    }
+
+    #[inline]
+    fn take(&self, len: usize, will_wait: bool) -> Result<Buffer> {
         let capacity = len.clamp(PAGE_SIZE, MAX_CAPACITY).next_power_of_two();
         if len > capacity || capacity > self.cache.pool.limit {
             return Err(E2BIG);
         }
         let idle = self.cache.stock.lock().shelves.take(capacity);
-        let idle = idle.map_or_else(|| self.allocate(capacity), Ok)?;
+        let idle = idle.map_or_else(|| self.allocate(capacity, will_wait), Ok)?;
         Ok(idle.into_buffer(len))
     }
 
@@ -342,18 +353,19 @@ impl BufferCache {
     }
 
     #[cold]
-    fn allocate(&self, capacity: usize) -> Result<Idle> {
-        self.reserve(capacity)?;
+    fn allocate(&self, capacity: usize, will_wait: bool) -> Result<Idle> {
+        self.reserve(capacity, will_wait)?;
         let (_no_io, cache) = (NoIo::enter(), &self.cache);
         Idle::new(capacity, &cache.keeper, cache.clone()).inspect_err(|_| cache.release(capacity))
     }
 
-    /// Counts `bytes` against the limit, and frees idle buffers for that. Failing that, joins the line.
-    fn reserve(&self, bytes: usize) -> Result {
+    /// Counts `bytes` against the limit, and frees idle buffers for that. Failing that, joins the
+    /// line if the caller will wait.
+    fn reserve(&self, bytes: usize, will_wait: bool) -> Result {
         let (cache, pool, mut has_waited) = (&self.cache, &self.cache.pool, false);
         loop {
             let mut books = pool.books.lock();
-            has_waited |= books.revoke(cache);
+            has_waited |= will_wait && books.revoke(cache);
             let is_first = has_waited || books.line.is_empty();
             if is_first && bytes <= pool.limit - books.used {
                 books.used += bytes;
@@ -369,7 +381,7 @@ impl BufferCache {
                 drop(idle);
                 continue;
             }
-            if !books.is_waiting(cache) {
+            if will_wait && !books.is_waiting(cache) {
                 // There is room for every cache.
                 let _ = books.line.push_within_capacity(Waiter {
                     cache: cache.clone(),

@@ -80,6 +80,7 @@ mod tests {
         ensure_eq!(error_of(greedy.get(4 * PAGE_SIZE + 1)), Some(E2BIG));
         ensure_eq!(error_of(greedy.get(usize::MAX)), Some(E2BIG));
         let (first, second) = (greedy.get(PAGE_SIZE + 1)?, greedy.get(2 * PAGE_SIZE)?);
+        ensure!(patient.try_get(1).is_none());
         ensure_eq!(error_of(patient.get(4 * PAGE_SIZE)), Some(EAGAIN));
 
         drop(first);

@@ -44,7 +44,7 @@ impl Protocol for Recorder {
 
     fn received(&mut self, _: &Queue<u32>, mut message: Received<'_>) {
         let log = &mut *self.0.lock();
-        let spare = log.spares.as_ref().and_then(|it| it.get(PAGE_SIZE).ok());
+        let spare = log.spares.as_ref().and_then(|it| it.try_get(PAGE_SIZE));
         if let Ok(payload) = message.swap_payload(spare.unwrap_or_default()) {
             let _ = log.payloads.push(payload, GFP_KERNEL);
         }

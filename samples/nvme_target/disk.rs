@@ -61,7 +61,7 @@ impl DiskQueue {
     /// For the next capsule's data to land in. That cannot wait, so without one the connection
     /// allocates.
     pub(crate) fn spare(&self) -> Buffer {
-        self.buffers.get(IN_CAPSULE).unwrap_or_default()
+        self.buffers.try_get(IN_CAPSULE).unwrap_or_default()
     }
 
     /// `data` is a write's source or a read's sink.
