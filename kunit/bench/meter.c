@@ -205,7 +205,7 @@ static void add_probe(struct tracepoint *tracepoint, void *data)
 })
 
 static struct ib_device *device;
-static struct ib_device_ops verbs;
+static typeof(device->ops) verbs;
 
 static int post_send(struct ib_qp *qp, const struct ib_send_wr *wr, const struct ib_send_wr **bad)
 {
