@@ -94,7 +94,8 @@ impl Pool {
             drop(stock);
             self.wake_first(books);
         }
-        self.is_short.store(!books.line.is_empty() as i32, Relaxed);
+        let is_short = !books.line.is_empty();
+        self.is_short.store(is_short.into(), Relaxed);
     }
 
     fn wake_first(&self, books: &mut Books) {

@@ -51,9 +51,9 @@ unsafe impl Send for State {}
 
 impl State {
     fn device(&self) -> Option<&Device> {
+        let raw = self.device?.as_ptr();
         // SAFETY: By the type invariant.
-        self.device
-            .map(|raw| unsafe { Device::from_raw(raw.as_ptr()) })
+        Some(unsafe { Device::from_raw(raw) })
     }
 
     /// # Safety
