@@ -18,6 +18,10 @@ use kernel::{
 };
 use rdma_rw_rs::prelude::*;
 
+// On Linux 7.2 `configfs_attrs!` needs the crate's `THIS_MODULE`, which 7.3 does not have.
+#[allow(unused_imports)]
+use crate::*;
+
 #[pin_data]
 pub(crate) struct Root {}
 
