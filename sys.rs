@@ -20,6 +20,8 @@ pub(crate) mod spinlock;
 pub(crate) mod workqueue;
 
 pub(crate) use alloc::block::{Block, BlockCache};
+#[cfg(linux_7_2)]
+pub use compat::FilePin;
 use core::cell::UnsafeCell;
 use kernel::sync::atomic::Atomic;
 

@@ -29,7 +29,10 @@ type Exchange = [u8; 1024];
 /// One command runs at a time, which bounds the memory and the MRs of all.
 static IS_BUSY: Atomic<u32> = Atomic::new(0);
 
-pub(crate) struct Control(());
+pub(crate) struct Control {
+    #[cfg(linux_7_2)]
+    _module: rdma_rw_rs::sys::FilePin,
+}
 
 fn parse(request: &[u8]) -> Option<(usize, SocketAddr)> {
     let text = CStr::from_bytes_until_nul(request).ok()?.to_str().ok()?;
@@ -64,14 +67,11 @@ impl MiscDevice for Control {
 
     fn open(_file: &File, _device: &MiscDeviceRegistration<Self>) -> Result<Self::Ptr> {
         Capability::SysAdmin.require()?;
-        let control = KBox::<Self>::new_uninit(GFP_KERNEL)?;
-        // In 7.2 an open file does not keep a Rust module loaded.
-        #[cfg(linux_7_2)]
-        // SAFETY: The module is running.
-        if !unsafe { crate::bindings::try_module_get(crate::THIS_MODULE.as_ptr()) } {
-            return Err(ENODEV);
-        }
-        Ok(KBox::write(control, Self(())))
+        let control = Self {
+            #[cfg(linux_7_2)]
+            _module: rdma_rw_rs::sys::FilePin::new(&crate::THIS_MODULE)?,
+        };
+        Ok(KBox::new(control, GFP_KERNEL)?)
     }
 
     fn ioctl(_this: &Self, _file: &File, command: u32, argument: usize) -> Result<isize> {
@@ -85,13 +85,5 @@ impl MiscDevice for Control {
         reader.read_all(&mut exchange, GFP_KERNEL)?;
         serve(command, &mut exchange)?;
         writer.write_slice(&exchange).map(|()| 0)
-    }
-}
-
-#[cfg(linux_7_2)]
-impl Drop for Control {
-    fn drop(&mut self) {
-        // SAFETY: `open` took the reference.
-        unsafe { crate::bindings::module_put(crate::THIS_MODULE.as_ptr()) };
     }
 }

@@ -140,7 +140,14 @@ pub(crate) struct Control {
     /// Boxed, since each move of a session takes its size in stack.
     #[pin]
     session: Mutex<Option<KBox<Session>>>,
+    _module: FilePin,
 }
+
+#[cfg(linux_7_2)]
+use rdma_rw_rs::sys::FilePin;
+/// The kernel keeps the module loaded for an open file.
+#[cfg(not(linux_7_2))]
+struct FilePin;
 
 impl Control {
     /// Does not queue behind another thread, since that wait could not be interrupted.
@@ -202,7 +209,11 @@ impl MiscDevice for Control {
     fn open(_file: &File, _device: &MiscDeviceRegistration<Self>) -> Result<Self::Ptr> {
         // The caller names its own credential, which gives it the power of an NFS mount.
         Capability::SysAdmin.require()?;
-        let control = pin_init!(Self { session <- new_mutex!(None) });
+        #[cfg(linux_7_2)]
+        let _module = FilePin::new(&crate::THIS_MODULE)?;
+        #[cfg(not(linux_7_2))]
+        let _module = FilePin;
+        let control = pin_init!(Self { session <- new_mutex!(None), _module });
         KBox::pin_init(control, GFP_KERNEL_ACCOUNT)
     }
 

@@ -8,6 +8,8 @@ mod linux_7_2;
 #[cfg(linux_7_2)]
 pub(crate) use linux_7_2::codes;
 #[cfg(linux_7_2)]
+pub use linux_7_2::FilePin;
+#[cfg(linux_7_2)]
 pub(crate) use linux_7_2::{
     bvec_offset, direction_number, direction_of, new_spinlock_irq, SpinLockIrq,
 };

@@ -89,3 +89,28 @@ unsafe impl Backend for IrqSave {
         unsafe { SpinLockBackend::assert_is_held(lock) }
     }
 }
+
+/// Keeps a module loaded, as an open file of its misc device should and in 7.2 does not.
+pub struct FilePin(&'static ThisModule);
+
+impl FilePin {
+    /// Fails with `ENODEV` if the module is being unloaded.
+    pub fn new(module: &'static ThisModule) -> Result<Self> {
+        // SAFETY: The module is valid.
+        let is_pinned = unsafe { bindings::try_module_get(module.as_ptr()) };
+        is_pinned.then(|| Self(module)).ok_or(ENODEV)
+    }
+}
+
+impl Drop for FilePin {
+    fn drop(&mut self) {
+        // SAFETY: `new` took the reference.
+        unsafe { bindings::module_put(self.0.as_ptr()) };
+    }
+}
+
+impl kernel::fmt::Debug for FilePin {
+    fn fmt(&self, out: &mut kernel::fmt::Formatter<'_>) -> kernel::fmt::Result {
+        out.write_str("FilePin")
+    }
+}
