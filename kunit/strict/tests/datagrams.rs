@@ -13,8 +13,8 @@ use rdma_strict::{Device, Dma, Profile, Rule};
 fn gsi_qp(device: &Device) -> Result<*mut ib_qp> {
     let (kind, id) = (bindings::RDMA_RESTRACK_QP, 1 | (PORT << 24));
     // SAFETY: The device is registered.
-    let entry =
-        from_err_ptr(unsafe { bindings::rdma_restrack_get_byid(device.as_raw(), kind, id) })?;
+    let found = unsafe { bindings::rdma_restrack_get_byid(device.as_raw(), kind, id) };
+    let entry = from_err_ptr(found)?;
     // SAFETY: The call above took this reference.
     unsafe { bindings::rdma_restrack_put(entry) };
     // SAFETY: The entry is that of a QP.
