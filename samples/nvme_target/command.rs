@@ -153,8 +153,10 @@ pub(crate) struct ReplyTo {
 pub(crate) enum Op {
     /// The READ of a command's data from the host.
     Fetch(KBox<Command>),
-    /// The disk's read, write or flush.
+    /// The disk's read or flush.
     Disk(ReplyTo),
-    /// The disk's discard of one range, with the command's other ranges.
-    Discard(KBox<(ReplyTo, KVec<Range<u64>>)>),
+    /// The disk's write, with its offset.
+    Write(ReplyTo, u64),
+    /// The disk's discard of the range at an offset, with the command's other ranges.
+    Discard(KBox<(ReplyTo, KVec<Range<u64>>)>, u64),
 }

@@ -6,16 +6,21 @@
 //! So it is never copied, and only the disk's driver has to map it.
 
 use crate::{
+    changes::Changes,
     command::{Command, Op, ReplyTo, Status, IN_CAPSULE},
     io::Task,
     outbox::Reply,
 };
-use core::ops::Range;
+use core::{mem, ops::Range};
+use kernel::{sync::Arc, time::Delta};
 use rdma_rw_rs::{
     conn::{Buffer, BufferCache, BufferPool, Queue, Region},
     disk::{Disk, Io},
     prelude::*,
 };
+
+/// How soon a change that overlaps another is tried again. Hosts seldom send one.
+const OVERLAP_DELAY: Delta = Delta::from_millis(5);
 
 /// `None` while the disk has the command.
 pub(crate) type Progress = Result<Option<Reply>, Status>;
@@ -25,14 +30,24 @@ pub(crate) struct DiskQueue {
     buffers: BufferCache,
     /// Commands that the pool had no buffer for, oldest first.
     waiting: KVec<(Command, Region)>,
+    changes: Arc<Changes>,
+    /// Commands that overlap one of those, until the queue's timer.
+    held_back: KVec<(ReplyTo, Task, Buffer)>,
 }
 
 impl DiskQueue {
-    pub(crate) fn new(queue: &Queue<Op>, disk: &Disk, pool: &BufferPool) -> Result<Self> {
+    pub(crate) fn new(
+        queue: &Queue<Op>,
+        disk: &Disk,
+        pool: &BufferPool,
+        changes: &Arc<Changes>,
+    ) -> Result<Self> {
         Ok(Self {
             disk: disk.clone(),
             buffers: queue.buffers(pool)?,
             waiting: KVec::new(),
+            changes: changes.clone(),
+            held_back: KVec::new(),
         })
     }
 
@@ -67,7 +82,7 @@ impl DiskQueue {
     /// `data` is a write's source or a read's sink.
     #[inline]
     pub(crate) fn start(
-        &self,
+        &mut self,
         queue: &Queue<Op>,
         to: ReplyTo,
         task: Task,
@@ -75,32 +90,73 @@ impl DiskQueue {
     ) -> Progress {
         let io = match task {
             Task::Read(bytes) => Io::read(bytes.start, data),
-            Task::Write { offset, is_fua } => Io::write(offset, data).fua(is_fua),
             Task::Flush => Io::flush(),
-            Task::Discard(ranges) => {
-                let rest = KBox::new((to, ranges), GFP_KERNEL);
-                return self.discard(queue, rest.map_err(Error::from)?);
+            Task::Write { offset, is_fua } => {
+                if !self.changes.begin(offset..offset + data.len() as u64)? {
+                    return self.hold_back(queue, (to, task, data));
+                }
+                let io = Io::write(offset, data).fua(is_fua);
+                return self.change(queue, Op::Write(to, offset), io, offset);
             }
+            Task::Discard(ranges) => return self.discard(queue, to, ranges),
         };
-        self.post(queue, Op::Disk(to), io)
+        self.disk
+            .post(queue, Op::Disk(to), io)
+            .map_err(Error::from)?;
+        Ok(None)
     }
 
     /// Discards the next range, if there is one.
     pub(crate) fn discard(
-        &self,
+        &mut self,
         queue: &Queue<Op>,
-        mut rest: KBox<(ReplyTo, KVec<Range<u64>>)>,
+        to: ReplyTo,
+        ranges: KVec<Range<u64>>,
     ) -> Progress {
-        let Some(Range { start, end }) = rest.1.pop() else {
+        let Some(&Range { start, end }) = ranges.last() else {
             return Ok(Some(Reply::default()));
         };
-        self.post(queue, Op::Discard(rest), Io::discard(start, end - start))
+        let mut rest = KBox::new((to, ranges), GFP_KERNEL).map_err(Error::from)?;
+        if !self.changes.begin(start..end)? {
+            let task = Task::Discard(mem::take(&mut rest.1));
+            return self.hold_back(queue, (to, task, Buffer::default()));
+        }
+        rest.1.pop();
+        self.change(
+            queue,
+            Op::Discard(rest, start),
+            Io::discard(start, end - start),
+            start,
+        )
     }
 
+    /// Posts a change that has begun at `offset`.
     #[inline]
-    fn post(&self, queue: &Queue<Op>, op: Op, io: Io) -> Progress {
-        self.disk.post(queue, op, io).map_err(Error::from)?;
+    fn change(&self, queue: &Queue<Op>, op: Op, io: Io, offset: u64) -> Progress {
+        let posted = self.disk.post(queue, op, io).map_err(Error::from);
+        posted.inspect_err(|_| self.changed(offset))?;
         Ok(None)
+    }
+
+    /// Call when the disk is done with a write or a discard, whatever the outcome.
+    pub(crate) fn changed(&self, offset: u64) {
+        self.changes.end(offset);
+    }
+
+    #[cold]
+    fn hold_back(&mut self, queue: &Queue<Op>, command: (ReplyTo, Task, Buffer)) -> Progress {
+        if self.held_back.is_empty() {
+            queue.set_timer(OVERLAP_DELAY);
+        }
+        self.held_back
+            .push(command, GFP_KERNEL)
+            .map_err(Error::from)?;
+        Ok(None)
+    }
+
+    /// The commands that are to be started again, now that the timer has fired.
+    pub(crate) fn take_held_back(&mut self) -> KVec<(ReplyTo, Task, Buffer)> {
+        mem::take(&mut self.held_back)
     }
 }
 

@@ -4,10 +4,11 @@
 
 use crate::{
     attachment::{Attached, Host},
+    changes::Changes,
     name::{as_uuid, Nqn},
     ram::Ram,
 };
-use kernel::{sizes::SZ_1M, time::Delta};
+use kernel::{sizes::SZ_1M, sync::Arc, time::Delta};
 use rdma_rw_rs::{
     conn::{nonce, BufferPool},
     disk::{Disk, Io},
@@ -21,7 +22,7 @@ const SHUTDOWN_TIMEOUT: Delta = Delta::from_secs(5);
 
 pub(crate) enum Storage {
     Ram(Pin<KBox<Ram>>, Pin<KBox<Attached>>),
-    Disk(Disk, BufferPool),
+    Disk(Disk, BufferPool, Arc<Changes>),
 }
 
 pub(crate) struct Namespace {
@@ -60,13 +61,13 @@ impl Namespace {
             blocks: disk.size() >> block_shift,
             block_shift,
             uuid: nqn.uuid(),
-            storage: Storage::Disk(disk, pool),
+            storage: Storage::Disk(disk, pool, Arc::pin_init(Changes::new(), GFP_KERNEL)?),
         })
     }
 
     pub(crate) fn disk(&self) -> Option<&Disk> {
         match &self.storage {
-            Storage::Disk(disk, _) => Some(disk),
+            Storage::Disk(disk, ..) => Some(disk),
             Storage::Ram(..) => None,
         }
     }

@@ -10,6 +10,7 @@
 
 mod admin;
 mod attachment;
+mod changes;
 mod command;
 mod configfs;
 mod connect;

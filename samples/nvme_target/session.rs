@@ -137,7 +137,7 @@ impl Session {
         }
         let namespace = &self.subsystem.namespace;
         let task = Task::of(command, len, &data, namespace)?;
-        if let Some(disk) = &self.disk {
+        if let Some(disk) = &mut self.disk {
             return disk.start(queue, command.reply_to(), task, data);
         }
 
@@ -177,7 +177,9 @@ impl Session {
             let new_host = KBox::new(Host::new(*host, queue.path()), GFP_KERNEL);
             self.new_host = Some(new_host.map_err(Error::from)?);
             let disk = match &self.subsystem.namespace.storage {
-                Storage::Disk(disk, pool) => Some(DiskQueue::new(queue, disk, pool)?),
+                Storage::Disk(disk, pool, changes) => {
+                    Some(DiskQueue::new(queue, disk, pool, changes)?)
+                }
                 Storage::Ram(..) => None,
             };
             self.subsystem.add_io_queue(id, host, self.id, queue)?;
@@ -222,24 +224,27 @@ impl Protocol for Session {
     }
 
     fn done(&mut self, queue: &Queue<Op>, op: Op, data: Buffer, status: Result) {
-        match (op, status, &self.disk) {
+        if let (Op::Write(_, offset) | Op::Discard(_, offset), Some(disk)) = (&op, &self.disk) {
+            disk.changed(*offset);
+        }
+        match (op, status, &mut self.disk) {
             (Op::Fetch(command), Ok(()), _) => {
                 let progress = self.execute(queue, &command, data.len(), data);
                 self.settle(queue, &command, progress);
             }
             // That has ended the connection, so nobody is left to tell.
             (Op::Fetch(_), Err(_), _) => (),
-            (Op::Disk(to), ..) => {
+            (Op::Disk(to) | Op::Write(to, _), ..) => {
                 self.outbox
                     .answer(queue, to, disk::reply(to.is_read, data, status))
             }
-            (Op::Discard(rest), Ok(()), Some(disk)) => {
-                let to = rest.0;
-                if let Some(outcome) = disk.discard(queue, rest).transpose() {
+            (Op::Discard(rest, _), Ok(()), Some(disk)) => {
+                let (to, ranges) = KBox::into_inner(rest);
+                if let Some(outcome) = disk.discard(queue, to, ranges).transpose() {
                     self.outbox.answer(queue, to, outcome);
                 }
             }
-            (Op::Discard(rest), ..) => {
+            (Op::Discard(rest, _), ..) => {
                 self.outbox
                     .answer(queue, rest.0, disk::reply(false, data, status))
             }
@@ -258,8 +263,16 @@ impl Protocol for Session {
         }
     }
 
-    /// The host has not connected or kept its controller alive. Dropping that ends its I/O queues.
     fn timer(&mut self, queue: &Queue<Op>) {
-        queue.disconnect();
+        let Some(disk) = &mut self.disk else {
+            // The host has not connected or kept its controller alive. Dropping that ends its I/O
+            // queues.
+            return queue.disconnect();
+        };
+        for (to, task, data) in disk.take_held_back() {
+            if let Some(outcome) = disk.start(queue, to, task, data).transpose() {
+                self.outbox.answer(queue, to, outcome);
+            }
+        }
     }
 }
