@@ -96,7 +96,7 @@ counter() {
 			echo "$value"
 			return
 		fi
-	done </sys/kernel/debug/rdma_rw_rs/stats
+	done <<<"$(</sys/kernel/debug/rdma_rw_rs/stats)"
 	echo "no counter $1" >&2
 	return 1
 }

@@ -23,15 +23,16 @@ wait_until() {
 }
 
 # counting COMMAND...: runs it, and leaves in `moved` how far each counter moved.
+# The file is read at once: `read` seeks back after each line, and a counter may have grown a digit.
 counting() {
 	local name value stats=/sys/kernel/debug/rdma_rw_rs/stats
 	while read -r name value; do
 		counters_before[$name]=$value
-	done <$stats
+	done <<<"$(<$stats)"
 	"$@"
 	while read -r name value; do
 		moved[$name]=$((value - counters_before[$name]))
-	done <$stats
+	done <<<"$(<$stats)"
 }
 
 # expect_carried PROVIDER BYTES: of what `counting` saw, at least BYTES went through the library,
