@@ -26,11 +26,25 @@ def _is_nvmets_lock_order(lines: list[str]) -> bool:
     return links_count_down_from_one and set(re.split(r"[\s()]", two_locks)) >= _NVMET_LOCKS
 
 
+def _is_smbdirects_fresh_mapping(lines: list[str], number: int) -> bool:
+    """Whether that line reports a sync of what smbdirect itself has just mapped.
+
+    dma_unmap_phys() frees an address before its debugging record. If a Send gets the address in
+    between, its sync finds two records, and DMA API debugging takes that for none.
+    """
+    cause, trace = lines[max(number - 1, 0)], "\n".join(lines[number : number + _LINES_SHOWN])
+    caller = r"__dma_sync_single_for_device\+.*\n.*\] +smbdirect_connection_post_send_io\+"
+    is_sync = "tries to sync DMA memory it has not allocated" in cause
+    return is_sync and re.search(caller, trace.partition("</TASK>")[0]) is not None
+
+
 def first_report(console: str) -> str | None:
     """The first warning, oops, sanitizer report or stall, with the lines that follow it."""
     lines = console.splitlines()
     for number, line in enumerate(lines):
-        if _REPORT.search(line) and not _is_nvmets_lock_order(lines[number:]):
+        if _REPORT.search(line) and not (
+            _is_nvmets_lock_order(lines[number:]) or _is_smbdirects_fresh_mapping(lines, number)
+        ):
             return "\n".join(lines[max(number - 2, 0) : number + _LINES_SHOWN])
     return None
 
